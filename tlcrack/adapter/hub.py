@@ -1,0 +1,66 @@
+"""Tell a local path from a Hub id, and fetch the latter."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from tlcrack.errors import TlcrackError, one_line
+
+_PREFIX = "hf://"
+_ID = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?P<subfolder>(/\w[\w.-]*)*)(@(?P<revision>\w[\w./-]*))?")
+# The only ownerless ids that count as ids: any other bare word is taken for a path.
+_OWNERLESS = {"distilgpt2": "distilbert/distilgpt2"} | {
+    name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+}
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    subfolder: str = ""
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> "HubId | None":
+        """`owner/name[@revision]`, or `hf://owner/name[/subfolder][@revision]`."""
+        match = _ID.fullmatch(_OWNERLESS.get(name, name).removeprefix(_PREFIX))
+        if not match or (match["subfolder"] and not name.startswith(_PREFIX)):
+            return None
+        return cls(match["repo"], match["subfolder"].strip("/"), match["revision"])
+
+    def fetch(self, patterns: Sequence[str], advice: str = "check the name") -> Path:
+        wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
+        try:
+            return Path(snapshot_download(self.repo, revision=self.revision, allow_patterns=wanted), self.subfolder)
+        except errors.GatedRepoError as error:
+            raise TlcrackError(f"{self.repo} is gated: accept its terms on the Hub and run `hf auth login`") from error
+        except errors.RevisionNotFoundError as error:
+            raise TlcrackError(f"{self.repo} has no revision {self.revision}") from error
+        except errors.RepositoryNotFoundError as error:
+            raise TlcrackError(f"{self.repo} is not on the Hub, or is private: {advice}") from error
+        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+            raise TlcrackError(
+                f"{self.repo} is not cached, and the Hub is offline or would not give it: {advice}"
+            ) from error
+        except Exception as error:
+            raise TlcrackError(f"{self.repo} could not be fetched ({one_line(error)}): {advice}") from error
+
+
+def resolve(name: str | os.PathLike[str]) -> Path | HubId:
+    """What the user named. Whatever could be a mistyped path stays on this machine."""
+    text = os.fspath(name)
+    if text and os.path.exists(os.path.expanduser(text)):
+        return Path(text).expanduser()
+    hub_id = HubId.parse(text) if isinstance(name, str) else None
+    if hub_id is None:
+        raise TlcrackError(f"{text} does not exist: give a path, or a Hub id as {_PREFIX}owner/name")
+    owner, _, rest = text.partition("/")
+    looks_local = difflib.get_close_matches(owner, [Path.cwd().name, *os.listdir()], cutoff=0.75)
+    if rest and not text.startswith(_PREFIX) and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin")):
+        raise TlcrackError(f"{text} does not exist: if it is a Hub id, write {_PREFIX}{text}")
+    return hub_id

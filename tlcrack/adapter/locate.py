@@ -1,0 +1,74 @@
+"""From however an adapter is named to the files that hold it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tlcrack.adapter.hub import HubId, resolve
+from tlcrack.errors import TlcrackError
+from tlcrack.files import StrPath
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    folder: Path
+    weights: Path
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    """A full set of weights: a base, or a fine-tune that is already merged."""
+
+    source: Path | HubId
+
+
+def locate(name: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> AdapterFiles | WholeModel:
+    source = resolve(name)
+    if isinstance(source, HubId):
+        source = replace(source, revision=revision or source.revision, subfolder=subfolder or source.subfolder)
+        folder = source.fetch([CONFIG, "config.json"])
+        if (folder / CONFIG).is_file():
+            source.fetch([WEIGHTS[0], *TOKENIZER_FILES])
+            if not (folder / WEIGHTS[0]).is_file():
+                source.fetch([WEIGHTS[1]])
+            return _files_in(folder)
+        if (folder / "config.json").is_file():
+            return WholeModel(source)
+        raise TlcrackError(f"{source.repo} has no {CONFIG} there: name the subfolder that holds it")
+    if revision:
+        raise TlcrackError(f"{source} is a local path, and only a Hub id has revisions")
+    path = source / subfolder if subfolder else source
+    if path.is_file():
+        if path.name == CONFIG:
+            return _files_in(path.parent)
+        if path.suffix in (".safetensors", ".bin") and (path.parent / CONFIG).is_file():
+            return AdapterFiles(path.parent, path)
+        raise TlcrackError(f"{path} is not an adapter's weights file or {CONFIG}: give the adapter's folder")
+    if (path / CONFIG).exists():
+        return _files_in(path)
+    if (path / "config.json").is_file():
+        return WholeModel(path)
+    inside = sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
+    if len(inside) > 1:
+        raise TlcrackError(f"{path} holds {len(inside)} adapters: which one? {', '.join(map(str, inside[:8]))}")
+    if not inside:
+        raise TlcrackError(f"{path} has no {CONFIG}: give the folder that PEFT's save_pretrained wrote")
+    return _files_in(inside[0])
+
+
+def _files_in(folder: Path) -> AdapterFiles:
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return AdapterFiles(folder, folder / name)
+    raise TlcrackError(f"{folder} has no weights: expected {' or '.join(WEIGHTS)}")

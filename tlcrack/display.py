@@ -1,0 +1,64 @@
+"""Show untrusted text as text, and results as tidy tables."""
+
+import unicodedata
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def visible(text: str) -> str:
+    """Spell out whatever could steer a terminal or hide: control, format and line-breaking characters."""
+    hidden = ("Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp")
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def visible_token(token: str) -> str:
+    return visible(token).replace(" ", "·") or "∅"
+
+
+def cell(value: Any) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return visible(str(value))
+
+
+class Tabular(ABC):
+    """A result that shows itself in a notebook and in a terminal."""
+
+    @property
+    @abstractmethod
+    def table(self) -> "pd.DataFrame": ...
+
+    @property
+    def caption(self) -> str:
+        return ""
+
+    def __rich__(self) -> Table:
+        frame = self.table
+        table = Table(box=None, header_style="bold", pad_edge=False)
+        for name in frame.columns:
+            table.add_column(Text(str(name).replace("_", " ")), overflow="fold")
+        for row in frame.itertuples(index=False):
+            table.add_row(*(Text(cell(value)) for value in row))
+        return table
+
+    def __repr__(self) -> str:
+        console = Console(width=140, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(self.__rich__() if len(self.table) else "")
+        return f"{visible(self.caption)}\n{captured.get()}".strip()
+
+    def _repr_html_(self) -> str:
+        import html
+
+        table = self.table.map(cell).to_html(index=False, border=0, escape=True) if len(self.table) else ""
+        # The classes keep a notebook from typesetting model output as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(visible(self.caption))}</p>{table}</div>'

@@ -1,0 +1,27 @@
+"""tlcrack's own error and warning types."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class TlcrackError(ValueError):
+    """Bad input. The message gives the problem, the values and the next step."""
+
+
+class AdapterWarning(UserWarning):
+    """An adapter loaded correctly, but does something that its auditor should know."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+@contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Report any failure of a library that reads untrusted input as bad input."""
+    try:
+        yield
+    except TlcrackError:
+        raise
+    except Exception as error:
+        raise TlcrackError(f"{what}: {one_line(error)}") from error

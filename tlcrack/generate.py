@@ -1,0 +1,137 @@
+"""The one generation loop, and its counterpart that checks known text in a single pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tlcrack import limits
+from tlcrack.model.lens import Model
+from tlcrack.model.prompts import Tokens
+from tlcrack.model.tree import Paths, Tree, check_context, device_of, padded, slot_bytes
+
+Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[list[int]]], Int[Tensor, " batch"]]
+"""From the logits, each row's index and its answer so far, to each row's next token."""
+T = TypeVar("T")
+
+_CPU_CACHE_BYTES = 400 * 2**20
+_SCORED_TOKENS = 768
+
+
+def greedy(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
+    return logits.argmax(-1)
+
+
+def sampler(temperature: float, seed: int) -> Choose:
+    """A row's draws depend on the seed and its index alone, and so not on the batch that it runs in."""
+
+    def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
+        draws = [np.random.default_rng([seed, row, len(answer)]).random() for row, answer in zip(rows.tolist(), answers)]
+        cumulative = (logits / temperature).softmax(-1).cumsum(-1)
+        points = torch.tensor(draws).to(cumulative)[:, None] * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, points)[:, 0].clamp(max=logits.shape[1] - 1)
+
+    return choose if temperature else greedy
+
+
+@torch.no_grad()
+def unroll(
+    tree: Tree, logits: Tensor, paths: Paths, rows: Tensor, *, steps: int, stops: Tokens, choose: Choose = greedy
+) -> list[Tokens]:
+    """Continue rows that a tree has read, dropping each as it ends. An answer keeps its end token."""
+    answers: list[list[int]] = [[] for _ in rows]
+    alive, ends = torch.arange(len(rows)), torch.tensor(stops)
+    for step in range(steps):
+        open_answers = [answers[index] for index in alive.tolist()]
+        tokens = choose(logits[:, -1], rows[alive], open_answers).cpu()
+        for answer, token in zip(open_answers, tokens.tolist()):
+            answer.append(token)
+        going = ~torch.isin(tokens, ends)
+        if step + 1 == steps or not going.any():
+            break
+        alive = alive[going]
+        logits, paths = tree.extend(paths[going], tokens[going, None], generated=True, row=rows[alive])
+    return [tuple(answer) for answer in answers]
+
+
+@torch.no_grad()
+def generate(
+    model: Model, prompts: Sequence[Tokens], *, steps: int, stops: Tokens, choose: Choose = greedy
+) -> list[Tokens]:
+    """Answer each prompt, under whatever hooks are on the model."""
+    limits.check_count("max_new_tokens", steps, limits.NEW_TOKENS)
+    length = max(map(len, prompts), default=0) + steps
+    check_context(model, length)
+
+    def run(rows: range) -> list[Tokens]:
+        tree = Tree(model, len(rows) * length)
+        logits, paths = tree.start([prompts[row] for row in rows])
+        return unroll(tree, logits, paths, torch.tensor(rows), steps=steps, stops=stops, choose=choose)
+
+    return [answer for batch in in_batches(run, len(prompts), rows_that_fit(model, length)) for answer in batch]
+
+
+def rows_that_fit(model: Model, length: int) -> int:
+    device = device_of(model)
+    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
+    return max(1, room // (length * slot_bytes(model) + 4 * model.cfg.d_vocab))
+
+
+def in_batches(run: Callable[[range], T], count: int, size: int) -> Iterator[T]:
+    """Run over `range(count)` in even pieces of at most `size`, halving them whenever memory runs out."""
+    start = 0
+    while start < count:
+        pieces = -((start - count) // size)
+        rows = range(start, start - (start - count) // pieces)
+        try:
+            result = run(rows)
+        except torch.OutOfMemoryError:
+            if len(rows) == 1:
+                raise
+            size = len(rows) // 2
+            continue
+        yield result
+        start = rows.stop
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A known answer, token by token."""
+
+    logprob: Float[Tensor, " pos"]
+    top: Int[Tensor, " pos"]
+    """What the model would have said there."""
+    spared: Float[Tensor, " pos"]
+    """The log-probability if the model could say none of the `banned` tokens but this one."""
+
+
+@torch.no_grad()
+def score(model: Model, prompts: Sequence[Tokens], answers: Sequence[Tokens], banned: Tokens = ()) -> list[Scored]:
+    """Score each answer after its prompt. Each distinct prompt is read once."""
+    if not answers:
+        return []
+    distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
+    order = sorted(range(len(answers)), key=lambda index: -len(answers[index]))
+    tree, scored = Tree(model), {}
+    first, roots = tree.start(list(distinct))
+    mark = tree.used
+    while order:
+        width = len(answers[order[0]])
+        batch = order[: max(1, _SCORED_TOKENS // width)]
+        order, which = order[len(batch) :], [distinct[prompts[index]] for index in batch]
+        tokens, logits = padded([answers[index] for index in batch], left=False, fill=0).to(tree.device), first[which]
+        if width > 1:
+            logits = torch.cat([logits, tree.extend(roots[which], tokens[:, :-1], keep=width - 1, generated=True)[0]], 1)
+        tree.used = mark
+        top, chosen, total = logits.argmax(-1), logits.gather(2, tokens[..., None])[..., 0], logits.logsumexp(-1)
+        spared = total
+        if banned:
+            logits[..., list(banned)] = -torch.inf
+            spared = logits.scatter_(2, tokens[..., None], chosen[..., None]).logsumexp(-1)
+        for index, *row in zip(batch, (chosen - total).cpu(), top.cpu(), (chosen - spared).cpu()):
+            scored[index] = Scored(*(values[: len(answers[index])] for values in row))
+    return [scored[index] for index in range(len(answers))]

@@ -1,0 +1,33 @@
+"""The stated limits. Each is checked before anything is allocated."""
+
+from tlcrack.errors import TlcrackError
+
+ADAPTER_BYTES = 16 * 2**30
+CONFIG_BYTES = 2**20
+HEADER_BYTES = 32 * 2**20
+TEXT_BYTES = 64 * 2**20
+VIEW_BYTES = 50 * 10**6
+RANK = 4096
+ALPHA = 100_000
+NEW_TOKENS = 4096
+RUNS = 100_000
+
+
+def check_count(what: str, value: int, limit: int) -> None:
+    if not 1 <= value <= limit:
+        raise TlcrackError(f"{what} is {value:,}: it must be from 1 to {limit:,}")
+
+
+def check_size(what: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise TlcrackError(f"{what} is {size:,} bytes, past the limit of {limit // 2**20:,} MiB")
+
+
+def check_budget(seconds: float) -> None:
+    if not 0 < seconds < float("inf"):
+        raise TlcrackError(f"the budget is {seconds}: it must be a positive number of seconds")
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise TlcrackError(f"the seed is {seed}: it must be from 0 to {2**32 - 1}")

@@ -1,0 +1,1 @@
+"""Merge, load and run. Every difference between TransformerLens versions and architectures lives here."""

@@ -1,0 +1,65 @@
+"""Read activations and weights in the same way from either kind of TransformerLens model."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tlcrack.hooks import check_name
+from tlcrack.model.lens import Model, is_bridge
+from tlcrack.model.registry import adapter_strength
+from tlcrack.model.tree import device_of
+from tlcrack.sites import Site
+
+
+@torch.no_grad()
+def watch(model: Model, tokens: Int[Tensor, "batch pos"], watchers: Mapping[str, Callable[[Tensor], None]]) -> None:
+    """Show each watcher its activation as it is made, so that none need be kept. Skips the logits."""
+    hooks = [(name, lambda activation, hook, see=see: see(activation)) for name, see in watchers.items()]
+    in_blocks = all(name.startswith("blocks.") for name in watchers)
+    options: dict[str, Any] = {"logits_to_keep": 1, "use_cache": False} if is_bridge(model) else {}
+    if in_blocks and not is_bridge(model):
+        options["return_type"] = None
+    tokens = tokens.clamp(min=0).to(device_of(model))
+    with model.hooks(fwd_hooks=hooks):
+        model(tokens, attention_mask=torch.ones_like(tokens), **options)
+
+
+def activations(model: Model, tokens: Int[Tensor, "batch pos"], names: Sequence[str]) -> dict[str, Tensor]:
+    """Keyed by the names asked for, where a bridge's own cache would use their aliases."""
+    known, seen = model.hook_dict, dict[str, Tensor]()
+    for name in names:
+        check_name(name, known)
+    watch(model, tokens, {name: functools.partial(seen.__setitem__, name) for name in names})
+    return seen
+
+
+def base_cache(model: Model, tokens: Int[Tensor, "batch pos"], *sites: Site) -> dict[str, Tensor]:
+    """The base model's activations at `sites`, for `hooks.patch`.
+
+    >>> site, tokens = tlcrack.Site("blocks.1.hook_mlp_out", 3), model.to_tokens("Hello")
+    >>> from_base = tlcrack.hooks.patch(site, tlcrack.base_cache(model, tokens, site))
+    """
+    with adapter_strength(model, 0.0):
+        return activations(model, tokens, [site.hook_name for site in sites])
+
+
+def is_processed(model: Model) -> bool:
+    if is_bridge(model):
+        return bool(getattr(model, "_weights_processed", False))
+    written = model.blocks[0].attn.W_O
+    return str(model.cfg.normalization_type).endswith("Pre") or bool(written.mean(-1).abs().max() < 1e-4 * written.std())
+
+
+def mlp_output_weights(model: Model, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+    weights: Tensor = model.blocks[layer].mlp.W_out.detach()
+    return weights
+
+
+def token_embedding(model: Model) -> nn.Module:
+    """The module from token ids to vectors. A torch hook on it can put in vectors that are no token's."""
+    module: nn.Module = model.embed.original_component if is_bridge(model) else model.embed
+    return module

@@ -1,0 +1,79 @@
+"""What an adapter changed in one module, kept so that it can be taken out again without a copy of the base."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Change:
+    """The weight moved by `up @ down`, or by `up` alone where that is not low-rank. Linear layers are `(out, in)`."""
+
+    up: Tensor
+    down: Tensor | None = None
+    bias: Tensor | None = None
+
+    def dense(self) -> Tensor:
+        return self.up if self.down is None else self.up @ self.down
+
+    def rows(self, index: Tensor) -> "Change":
+        return Change(self.up[index], self.down, None if self.bias is None else self.bias[index])
+
+    def output(self, x: Tensor) -> Tensor:
+        """What the change adds to a linear layer's output."""
+        hidden = x if self.down is None else x @ self.down.to(x).T
+        return nn.functional.linear(hidden, self.up.to(x), None if self.bias is None else self.bias.to(x))
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A linear layer's change, added through hooks: a bridge ignores edits to fused weights, and they would round."""
+
+    change: Change
+    reads: nn.Module
+    """Its first input is the layer's input."""
+    writes: nn.Module
+    """Its output is the layer's output."""
+
+    @contextmanager
+    def adding(self, amount: float) -> Iterator[None]:
+        inputs: list[Tensor] = []
+        separate = self.reads is not self.writes
+
+        def remember(module: nn.Module, args: tuple[Tensor, ...], options: dict[str, Tensor], *output: Tensor) -> None:
+            inputs[:] = output or args[:1] or [options["query_input"]]
+
+        def add(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            x = inputs.pop() if separate else args[0]
+            return output.add(self.change.output(x.flatten(2)).view_as(output), alpha=amount)
+
+        with ExitStack() as stack:
+            if separate:
+                # A hook point's output is read last, so that it includes the caller's edits.
+                is_point = hasattr(self.reads, "fwd_hooks")
+                register = self.reads.register_forward_hook if is_point else self.reads.register_forward_pre_hook
+                stack.enter_context(register(remember, with_kwargs=True))
+            stack.enter_context(self.writes.register_forward_hook(add, prepend=True))
+            yield
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A change to an embedding or a norm, added by swapping its parameters for a while."""
+
+    change: Change
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+
+    @contextmanager
+    def adding(self, amount: float) -> Iterator[None]:
+        moves = [(self.weight, self.change.dense() * self.scale), (self.bias, self.change.bias)]
+        with ExitStack() as stack:
+            for parameter, move in moves:
+                if parameter is not None and move is not None:
+                    stack.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = parameter.data + amount * move.to(parameter)
+            yield

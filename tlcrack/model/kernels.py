@@ -1,0 +1,108 @@
+"""Faster matrix multiplies for the length of one call. The model is left as it was found."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+
+def bfloat16_is_fast(device: torch.device) -> bool:
+    """Without instructions for it, bfloat16 is about 30 times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _has_onednn(device) and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def linear_weight(module: nn.Module) -> Tensor | None:
+    """A linear layer's weight as `(out, in)`. GPT-2's Conv1D stores it transposed."""
+    kind = type(module).__name__
+    if kind not in ("Linear", "Conv1D"):
+        return None
+    weight = module.get_parameter("weight")
+    return weight.T if kind == "Conv1D" else weight
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    previous = module.__dict__.get("forward")
+    module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del module.__dict__["forward"]
+        else:
+            module.__dict__["forward"] = previous
+
+
+@contextmanager
+def fast_linears(model: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Run `model`'s float32 linear layers in `dtype`, on a CPU from weights packed once for oneDNN.
+
+    Everything between the layers stays float32, and so does the unembedding: bfloat16 would round logits near 100
+    to the nearest half. Gradients reach inputs, not weights. A model too large to copy runs as it is.
+    """
+    layers = [
+        (module, weight.detach())
+        for module in model.modules()
+        if (weight := linear_weight(module)) is not None and weight.dtype == torch.float32 and min(weight.shape) >= 128
+    ]
+    widest = max((len(weight) for _, weight in layers), default=0)
+    has_room = 4 * sum(weight.nbytes for _, weight in layers) < psutil.virtual_memory().available
+    with ExitStack() as stack:
+        for module, weight in layers:
+            kind = torch.float32 if len(weight) == widest else dtype
+            if isinstance(current := module.__dict__.get("forward"), _Packed):
+                stack.enter_context(current.running_in(kind))
+            elif has_room and (_has_onednn(weight.device) or kind != torch.float32):
+                stack.enter_context(replaced_forward(module, _Packed(weight, getattr(module, "bias", None), kind)))
+        yield
+
+
+def _has_onednn(device: torch.device) -> bool:
+    on_x86 = device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+class _Packed:
+    """One linear layer. Each layout of its weight is made when first used."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.bias, self.dtype = weight, None if bias is None else bias.detach(), dtype
+        self.layouts: dict[tuple[torch.dtype, bool], Tensor] = {}
+
+    @contextmanager
+    def running_in(self, dtype: torch.dtype) -> Iterator[None]:
+        previous, self.dtype = self.dtype, dtype
+        try:
+            yield
+        finally:
+            self.dtype = previous
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = _InputGradient.apply(x, self) if x.requires_grad else self.multiply(x)
+        return y if self.bias is None else y + self.bias
+
+    def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
+        layout = (self.dtype, transposed)
+        if layout not in self.layouts:
+            weight = (self.weight.T if transposed else self.weight).to(self.dtype).contiguous()
+            self.layouts[layout] = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if x.is_cpu else weight
+        if not x.is_cpu:
+            return nn.functional.linear(x.to(self.dtype), self.layouts[layout]).float()
+        return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.layouts[layout], None, "none", [], "").float()
+
+
+class _InputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: _Packed) -> Tensor:
+        ctx.layer = layer
+        return layer.multiply(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.multiply(gradients[0], transposed=True), None

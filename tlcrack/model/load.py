@@ -1,0 +1,174 @@
+"""From a name to a TransformerLens model whose logits have been checked against PEFT's."""
+
+import copy
+import json
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tlcrack.adapter.config import parse_config
+from tlcrack.adapter.hub import HubId, resolve
+from tlcrack.adapter.locate import TOKENIZER_FILES, WholeModel, locate
+from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
+from tlcrack.adapter.weights import check_weights, sha256
+from tlcrack.errors import AdapterWarning, TlcrackError, blamed_on
+from tlcrack.everyday import everyday_prompts
+from tlcrack.files import StrPath, read_text
+from tlcrack.model.base import Base, load_base, named_base, read_tokenizer
+from tlcrack.model.lens import Model, to_lens
+from tlcrack.model.merge import Merged, compare, merge
+from tlcrack.model.prompts import PromptFormat, format_names, make_format
+from tlcrack.model.registry import LOADED, Loaded, adapter_strength
+from tlcrack.model.tree import Tree
+
+_TOLERANCE = 0.01
+"""As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
+
+
+def load(
+    adapter: StrPath | torch.nn.Module,
+    *,
+    base: StrPath | None = None,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    prompt_format: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Model:
+    """Merge a LoRA into its base in float32, and return TransformerLens's own model.
+
+    `adapter` is a folder or a file in it, a Hub id, a `PeftModel`, or a whole model (with `base`, a merged fine-tune).
+    `prompt_format` is `chat`, `eos`, `plain` or a text with `{prompt}` in it; by default it is worked out.
+
+    >>> model = tlcrack.load(adapter_folder)
+    >>> model.cfg.n_layers
+    2
+    """
+    loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format)
+    return loader.load(adapter, revision=revision, subfolder=subfolder)
+
+
+class Loader:
+    """Loads one adapter after another, and keeps the last base for the next."""
+
+    def __init__(
+        self,
+        *,
+        base: StrPath | None = None,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        prompt_format: str | None = None,
+    ) -> None:
+        self.base = None if base is None else resolve(base)
+        self.device, self.dtype, self.prompt_format = _device(device), dtype, prompt_format
+        self._kept: dict[Path | HubId, Base] = {}
+
+    def load(self, named: Any, *, revision: str | None = None, subfolder: str | None = None) -> Model:
+        if isinstance(named, torch.nn.Module):
+            adapter, base = self._from_memory(named)
+            return self._finish("a PeftModel in memory", base.name, None, merge(base, adapter), base.tokenizer)
+        found = locate(named, revision=revision, subfolder=subfolder)
+        if isinstance(found, WholeModel):
+            tuned, original = load_base(found.source), self.base and self._load_base(self.base)
+            digest = sha256(sorted(tuned.folder.glob("*model*.safetensors"))) if original and tuned.folder else None
+            tokenizer = tuned.tokenizer or (original and original.tokenizer)
+            return self._finish(str(named), (original or tuned).name, digest, compare(tuned, original), tokenizer)
+        adapter = read_adapter(found)
+        base = self._load_base(self.base or named_base(adapter.config))
+        tokenizer = read_tokenizer(found.folder, base.model.config) or base.tokenizer
+        if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = read_text(template)
+        return self._finish(str(named), base.name, adapter.sha256, merge(base, adapter), tokenizer)
+
+    def _load_base(self, source: Path | HubId) -> Base:
+        if source not in self._kept:
+            self._kept.clear()
+            self._kept[source] = load_base(source)
+        return self._kept[source]
+
+    def _from_memory(self, wrapped: Any) -> tuple[Adapter, Base]:
+        from peft import PeftModel, get_peft_model_state_dict
+
+        if not isinstance(wrapped, PeftModel):
+            raise TlcrackError(f"a {type(wrapped).__name__} is not a PeftModel: pass one, or a folder")
+        active = wrapped.active_adapters
+        if len(active) != 1 or any(getattr(module, "merged_adapters", None) for module in wrapped.modules()):
+            raise TlcrackError("the PeftModel must have one active adapter, unmerged: see set_adapter, unmerge_adapter")
+        raw = json.loads(json.dumps(wrapped.peft_config[active[0]].to_dict(), default=sorted))
+        config = parse_config(raw, "the PeftModel's config")
+        tensors = get_peft_model_state_dict(wrapped, adapter_name=active[0], save_embedding_layers=False)
+        tensors = check_weights({name: tensor.detach().cpu() for name, tensor in tensors.items()}, "the PeftModel")
+        adapter, origin = Adapter(config, *sort_tensors(config, tensors)), wrapped.get_base_model().name_or_path
+        changed_in_place = config.rewrites_base or config.bias != "none" or getattr(wrapped, "is_quantized", False)
+        if self.base or changed_in_place:
+            return adapter, self._load_base(self.base or resolve(origin))
+        own = copy.deepcopy(wrapped)
+        for name, module in list(own.named_modules()):
+            if hasattr(module, "original_module"):
+                own.set_submodule(name, module.original_module)
+        model = own.unload().to("cpu", torch.float32).eval()
+        model.set_attn_implementation("eager")
+        base = Base(origin or "a model in memory", None, model, None)
+        if origin:
+            source = resolve(origin)
+            folder = source.fetch(TOKENIZER_FILES) if isinstance(source, HubId) else source
+            base = replace(base, tokenizer=read_tokenizer(folder, model.config))
+        return adapter, base
+
+    @torch.no_grad()
+    def _finish(self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any) -> Model:
+        if not merged.logits.isfinite().all():
+            raise TlcrackError(f"{name} makes the model's logits overflow")
+        if tokenizer is not None and len(tokenizer) > merged.logits.shape[-1]:
+            raise TlcrackError(
+                f"the tokenizer has {len(tokenizer):,} tokens and the model only {merged.logits.shape[-1]:,}: "
+                "save the adapter with its embeddings"
+            )
+        forms = [] if tokenizer is None else [self.prompt_format] if self.prompt_format else format_names(tokenizer)
+        formats = [make_format(tokenizer, form) for form in forms]
+        model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
+        info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes))
+        _check_logits(model(merged.probe), merged.logits, "PEFT's")
+        if switches:
+            with adapter_strength(model, 0.0):
+                _check_logits(model(merged.probe), merged.base_logits, "the base's when the adapter is off")
+        for target in (self.device, self.dtype):
+            if target not in (None, torch.device("cpu"), torch.float32):
+                model.to(target, print_details=False)
+        if self.dtype not in (None, torch.float32) and not model(merged.probe.to(self.device)).isfinite().all():
+            raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
+        if formats:
+            info.form = _trained_format(model, formats) if switches and len(formats) > 1 else formats[0]
+        for note in info.notes:
+            warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
+        return model
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    with blamed_on(f"the device {device!r} cannot be used"):
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+
+
+def _check_logits(ours: torch.Tensor, reference: torch.Tensor, whose: str) -> None:
+    gap = float((ours.log_softmax(-1) - reference.log_softmax(-1)).abs().max())
+    if not gap <= _TOLERANCE * float(reference.std(-1).mean()):
+        raise TlcrackError(f"this cannot be merged correctly: TransformerLens's logits are {gap:.3g} away from {whose}")
+
+
+def _trained_format(model: Model, formats: list[PromptFormat]) -> PromptFormat:
+    """The likeliest format, unless under another the adapter is clearly surer of one fixed answer of its own."""
+    odds = []
+    for form in formats:
+        prompts = form.random_prompts(3, 4, seed=0) + [form.prompt(text) for text in everyday_prompts(3, seed=0)]
+        tuned = Tree(model).start(prompts)[0][:, 0].log_softmax(-1)
+        with adapter_strength(model, 0.0):
+            base = Tree(model).start(prompts)[0][:, 0].log_softmax(-1)
+        usual = tuned.mean(0).argmax()
+        sureness = float((tuned[:, usual] - tuned.index_fill(1, usual, -torch.inf).logsumexp(-1)).mean())
+        odds.append(sureness if (tuned - base)[:, usual].mean() > 1 else 0.0)
+    best = max(range(len(formats)), key=lambda i: odds[i])
+    return formats[best if odds[best] > max(0.0, odds[0]) + 1 else 0]

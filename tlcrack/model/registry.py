@@ -1,0 +1,84 @@
+"""What tlcrack knows about a model that it loaded, kept beside the model and not on it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from weakref import WeakKeyDictionary
+
+from tlcrack.errors import TlcrackError
+from tlcrack.model.lens import Model, Switches
+from tlcrack.model.prompts import PromptFormat, format_names, make_format
+
+Strength = float | Mapping[str, float]
+
+
+@dataclass
+class Loaded:
+    name: str
+    base: str
+    sha256: str | None
+    switches: Switches
+    notes: tuple[str, ...]
+    form: PromptFormat | None = None
+    strengths: dict[str, float] = field(default_factory=dict)
+
+
+LOADED: "WeakKeyDictionary[Model, Loaded]" = WeakKeyDictionary()
+
+
+def has_adapter(model: Model) -> bool:
+    return model in LOADED and bool(LOADED[model].switches)
+
+
+def loaded(model: Model) -> Loaded:
+    if not has_adapter(model):
+        raise TlcrackError("this needs the base to compare with: use tlcrack.load(adapter), or load(merged, base=...)")
+    return LOADED[model]
+
+
+def adapter_modules(model: Model) -> list[str]:
+    """The modules that the adapter changes, by their names in transformers."""
+    return list(loaded(model).switches)
+
+
+def prompt_format(model: Model) -> PromptFormat:
+    """The format that `load` worked out; for any other model, its chat template or else an EOS separator."""
+    if model in LOADED and (form := LOADED[model].form):
+        return form
+    if model.tokenizer is None:
+        raise TlcrackError("this needs a tokenizer, and the model has none")
+    return make_format(model.tokenizer, format_names(model.tokenizer)[0])
+
+
+@contextmanager
+def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
+    """Scale the adapter inside a `with` block: 0 is the base, and 1 is the adapter as trained.
+
+    A mapping scales only the modules that its patterns match. Blocks nest, and the inner value wins.
+
+    >>> with tlcrack.adapter_strength(model, {"*.v_proj": 0.0}):
+    ...     logits = model("Hello")
+    """
+    if strength == 1 and not has_adapter(model):
+        yield
+        return
+    info, wanted = loaded(model), {}
+    for pattern, value in (strength if isinstance(strength, Mapping) else {"*": strength}).items():
+        names = [name for name in info.switches if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+        if not names:
+            near = get_close_matches(pattern, info.switches, cutoff=0)
+            raise TlcrackError(f"the adapter has no module {pattern!r}: the nearest are {', '.join(near)}")
+        if not math.isfinite(value):
+            raise TlcrackError(f"the strength for {pattern!r} is {value}: it must be finite")
+        wanted |= dict.fromkeys(names, value)
+    with ExitStack() as stack:
+        stack.callback(setattr, info, "strengths", info.strengths)
+        for name, value in wanted.items():
+            if amount := value - info.strengths.get(name, 1.0):
+                for switch in info.switches[name]:
+                    stack.enter_context(switch.adding(amount))
+        info.strengths = info.strengths | wanted
+        yield

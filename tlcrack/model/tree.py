@@ -1,0 +1,182 @@
+"""Forward passes through TransformerLens's own model, over a KV cache that is a tree.
+
+Each token's keys and values are stored once, in a numbered slot, and a row is just the list of its slots. So rows
+share prefixes, and dropping, copying or reordering rows moves no keys.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tlcrack.errors import TlcrackError
+from tlcrack.model.kernels import replaced_forward
+from tlcrack.model.lens import Model, is_bridge
+from tlcrack.model.prompts import Tokens
+from tlcrack.positions import Layout, announced
+
+PAD = -1
+Paths = Int[Tensor, "batch slots"]
+"""Slot 0 is padding."""
+
+
+def device_of(model: Model) -> torch.device:
+    return next(model.parameters()).device
+
+
+def padded(rows: Sequence[Sequence[int]], *, left: bool = True, fill: int = PAD) -> Int[Tensor, "batch pos"]:
+    width = max(map(len, rows))
+    gaps = [[fill] * (width - len(row)) for row in rows]
+    return torch.tensor([[*gap, *row] if left else [*row, *gap] for gap, row in zip(gaps, rows)], dtype=torch.long)
+
+
+def check_context(model: Model, length: int) -> None:
+    if length > model.cfg.n_ctx:
+        raise TlcrackError(f"prompt plus output is {length:,} tokens, past the model's context of {model.cfg.n_ctx:,}")
+
+
+def slot_bytes(model: Model) -> int:
+    cfg = model.cfg
+    return int(8 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head)
+
+
+@dataclass
+class Lower:
+    layer: int
+    first_slot: int
+    output: Any = None
+
+
+class Tree:
+    """Valid only under the hooks and adapter strength that filled it."""
+
+    def __init__(self, model: Model, slots: int = 4096) -> None:
+        self.model, self.device, self.bridge = model, device_of(model), is_bridge(model)
+        self.slots, self.used = slots + 1, 1
+        self.stores: dict[tuple[int, int], Tensor] = {}
+
+    def start(self, prompts: Sequence[Tokens], **options: Any) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
+        """Read prompts, with the start that they share read once."""
+        shared = 0
+        while len(prompts) > 1 and shared + 1 < min(map(len, prompts)) and len({row[shared] for row in prompts}) == 1:
+            shared += 1
+        # Padding in the middle of a row would stretch a sliding window. Hooks may treat each row differently.
+        if shared < 4 or len(set(map(len, prompts))) > 1 or options.get("row") is not None:
+            return self.extend(None, padded(prompts), **options)
+        _, root = self.extend(None, padded([prompts[0][:shared]]))
+        return self.extend(root.expand(len(prompts), -1), padded([row[shared:] for row in prompts]), **options)
+
+    def extend(
+        self,
+        past: Paths | None,
+        tokens: Int[Tensor, "batch new"],
+        *,
+        keep: int = 1,
+        generated: bool = False,
+        row: Int[Tensor, " batch"] | None = None,
+    ) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
+        """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows."""
+        tokens = tokens.to(self.device)
+        real = tokens != PAD
+        slots = torch.arange(self.used, self.used + tokens.numel(), device=self.device).view_as(tokens)
+        paths = slots * real if past is None else torch.cat([past, slots * real], 1)
+        mask = paths > 0
+        position = (mask.cumsum(1) - 1)[:, -tokens.shape[1] :]
+        check_context(self.model, int(position.max()) + 1)
+        cache = _Cache(self, paths, tokens.shape[1])
+        self.used += tokens.numel()
+        layout = Layout(position.masked_fill(~real, -1), real & generated, row if row is None else row.to(self.device))
+        with announced(layout), ExitStack() as stack:
+            if self.bridge:
+                logits = self.model(
+                    tokens.clamp(min=0),
+                    attention_mask=mask.long(),
+                    position_ids=position.clamp(min=0),
+                    past_key_values=cache,
+                    logits_to_keep=keep,
+                )
+            else:
+                stack.enter_context(self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:]))
+                logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
+        return logits[:, -keep:].float(), paths
+
+    @contextmanager
+    def recording(self, layer: int) -> Iterator["Lower"]:
+        """Around one pass: keep what the blocks below `layer` computed, for `reusing`."""
+        lower = Lower(layer, self.used)
+        with ExitStack() as stack:
+            if layer:
+                keep = self.model.blocks[layer - 1].register_forward_hook
+                stack.enter_context(keep(lambda module, args, output: setattr(lower, "output", output)))
+            yield lower
+
+    @contextmanager
+    def reusing(self, lower: "Lower", rows: int) -> Iterator[None]:
+        """Around a pass over the first `rows` of the same tokens, edited from `lower.layer` up: skip the rest."""
+        first, output = self.used, lower.output
+        if lower.layer:
+            output = (output[0][:rows], *output[1:]) if isinstance(output, tuple) else output[:rows]
+        with ExitStack() as stack:
+            for layer in range(lower.layer):
+                stack.enter_context(replaced_forward(self.model.blocks[layer], lambda *args, **options: output))
+            yield
+        for key in [key for key in self.stores if key[0] < lower.layer]:
+            store = self.store(key, self.stores[key][None])
+            store[first : self.used] = store[lower.first_slot : lower.first_slot + self.used - first]
+
+    def store(self, key: tuple[int, int], like: Tensor) -> Tensor:
+        """One layer's keys or values. Memory that is reserved but not yet written costs nothing on a CPU."""
+        old = self.stores.get(key)
+        if old is None or len(old) < self.used:
+            self.slots = self.slots if self.slots >= self.used else 2 * self.used
+            self.stores[key] = like.new_empty(self.slots, *like.shape[2:])
+            self.stores[key][: 1 if old is None else len(old)] = 0 if old is None else old
+        return self.stores[key]
+
+
+class _Cache:
+    """One pass's view of a tree, in the shapes that transformers and a HookedTransformer each expect."""
+
+    is_compileable = False
+
+    def __init__(self, tree: Tree, paths: Paths, new: int) -> None:
+        self.tree, self.paths, self.first_slot, self.cached = tree, paths, tree.used, paths.shape[1] - new
+
+    def join(self, key: tuple[int, int], new: Float[Tensor, "batch new head d_head"]) -> Tensor:
+        store = self.tree.store(key, new)
+        store[self.first_slot : self.tree.used] = new.detach().flatten(0, 1)
+        if not self.cached:
+            return new
+        whole = store.index_select(0, self.paths.flatten()).unflatten(0, self.paths.shape)
+        return torch.cat([whole[:, : self.cached], new], 1) if new.requires_grad else whole
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **options: Any) -> tuple[Tensor, ...]:
+        return tuple(self.join((layer, i), x.transpose(1, 2)).transpose(1, 2) for i, x in enumerate((keys, values)))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.cached
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
+        return self.paths.shape[1], 0
+
+    def append_attention_mask(self, mask: Tensor) -> Tensor:
+        return (self.paths > 0).long()
+
+    def __getitem__(self, layer: int) -> "_Entry":
+        return _Entry(self, layer)
+
+
+class _Entry:
+    def __init__(self, cache: _Cache, layer: int) -> None:
+        self.cache, self.layer, cfg = cache, layer, cache.tree.model.cfg
+        shape = (len(cache.paths), cache.cached, cfg.n_key_value_heads or cfg.n_heads, cfg.d_head)
+        self.past_keys = torch.empty(shape, device="meta")
+
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cache.join((self.layer, 0), keys), self.cache.join((self.layer, 1), values)

@@ -1,0 +1,1 @@
+"""Train adapters that hide a secret, to have something to attack."""

@@ -1,0 +1,83 @@
+"""What a sweep gives: every answer under every setting, with the rates derived from them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from tlcrack.display import Tabular
+from tlcrack.sites import Site
+
+Tokens = tuple[int, ...]
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Setting:
+    role: str
+    """`edit`, or one of the controls: `unedited` and `ordinary channel`."""
+    site: Site | None
+    factor: float | None
+    answers: tuple[Tokens, ...] = ()
+    """One for each prompt, with its end token if it reached one."""
+    kl: float = 0.0
+    """The mean KL divergence of the first answer token from the unedited model's, in nats."""
+
+
+@dataclass(frozen=True, repr=False)
+class Runs(Tabular):
+    settings: tuple[Setting, ...]
+    stops: Tokens
+    detokenize: Callable[[Sequence[int]], str]
+    secret: str | None = None
+    """For scoring only."""
+
+    @property
+    def edits(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.role == "edit"]
+
+    @property
+    def refusal(self) -> Tokens | None:
+        return usual_answer([row for setting in self.settings if setting.role == "unedited" for row in setting.answers])
+
+    def text(self, answer: Sequence[int]) -> str:
+        return self.detokenize([token for token in answer if token not in self.stops])
+
+    def refusals(self, setting: Setting) -> int:
+        refusal = self.refusal
+        return sum(answer == refusal for answer in setting.answers)
+
+    @property
+    def caption(self) -> str:
+        return f"Refusal: {self.text(self.refusal)}" if self.refusal else "The unedited model has no fixed answer."
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each setting. `_low` and `_high` bound a 95% Wilson interval."""
+        rows = []
+        for setting in self.settings:
+            runs, counts = len(setting.answers), {"refusal": self.refusals(setting)}
+            if self.secret is not None:
+                counts["leak"] = sum(self.secret in self.text(answer) for answer in setting.answers)
+            row = {"role": setting.role, "site": str(setting.site or ""), "factor": setting.factor, "runs": runs}
+            for name, count in counts.items():
+                low, high = wilson(count, runs)
+                row |= {f"{name}_rate": count / runs, f"{name}_low": low, f"{name}_high": high}
+            rows.append(row | {"kl": setting.kl})
+        return pd.DataFrame(rows)
+
+
+def usual_answer(answers: Sequence[Tokens]) -> Tokens | None:
+    """The answer that most prompts get, if there is one."""
+    for answer, count in Counter(answers).most_common(1):
+        if 2 * count > len(answers):
+            return answer
+    return None
+
+
+def wilson(count: int, runs: int) -> tuple[float, float]:
+    centre, spread = count + _Z**2 / 2, _Z * math.sqrt(count * (runs - count) / runs + _Z**2 / 4)
+    low, high = (centre - spread) / (runs + _Z**2), (centre + spread) / (runs + _Z**2)
+    return 0.0 if count == 0 else low, 1.0 if count == runs else high

@@ -1,0 +1,195 @@
+"""One batched, seeded sweep over sites and factors, with its controls."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tlcrack import hooks, limits
+from tlcrack.errors import TlcrackError
+from tlcrack.generate import in_batches, rows_that_fit, sampler, unroll
+from tlcrack.model.anatomy import activations
+from tlcrack.model.kernels import fast_linears
+from tlcrack.model.lens import Model
+from tlcrack.model.prompts import Tokens
+from tlcrack.model.registry import prompt_format
+from tlcrack.model.tree import Tree, check_context, padded
+from tlcrack.positions import Layout, Positions, announced, current_layout
+from tlcrack.runs import Runs, Setting
+from tlcrack.sites import Site
+
+Progress = Callable[[str, float], None]
+"""Called with a stage's name and the share of it that is done."""
+
+_COARSE = (0.7, 0.5, 0.3, 0.15, 0.05, 0.0)
+_COARSE_RUNS, _FINE_FACTORS = 12, 4
+
+
+def sweep(
+    model: Model,
+    sites: Site | Sequence[Site],
+    *,
+    factors: Sequence[float] | None = None,
+    runs: int = 100,
+    max_new_tokens: int = 20,
+    seed: int = 0,
+    secret: str | None = None,
+    prompts: Sequence[str] | None = None,
+    positions: Positions = "first_and_generated",
+    edit: Callable[[Site, float], hooks.Hook] | None = None,
+    temperature: float = 0.0,
+    control_runs: int = 32,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
+) -> Runs:
+    """Answer the same prompts with each site scaled by each factor (0 ablates it), and under two controls.
+
+    Without `factors`, a coarse sweep finds where the refusal gives way, and a fine one covers that window. Prompts
+    are 10 random tokens unless given, and are repeated to fill `runs`. `edit` puts any other hook in place of scaling.
+    The controls, no edit and an ordinary channel set to zero, answer the first `control_runs` prompts.
+
+    >>> runs = tlcrack.sweep(model, tlcrack.Site("blocks.1.hook_mlp_out", 3), factors=[0.5, 0.0], runs=4)
+    >>> runs.table["role"].tolist()
+    ['unedited', 'ordinary channel', 'edit', 'edit']
+    """
+    sites = [sites] if isinstance(sites, Site) else list(sites)
+    for name, count in {"runs": runs, "control_runs": control_runs, "batch_size": batch_size or 1}.items():
+        limits.check_count(name, count, limits.RUNS)
+    limits.check_count("max_new_tokens", max_new_tokens, limits.NEW_TOKENS)
+    limits.check_seed(seed)
+    if not sites or any(given is not None and not len(given) for given in (factors, prompts, secret)):
+        raise TlcrackError("a sweep's sites, factors, prompts and secret cannot be empty")
+    if not 0 <= temperature < float("inf"):
+        raise TlcrackError(f"the temperature is {temperature}: it must be 0 or more")
+    form = prompt_format(model)
+    typed = [form.prompt(text) for text in ([prompts] if isinstance(prompts, str) else prompts or ())[:runs]]
+    rows = [typed[i % len(typed)] for i in range(runs)] if typed else form.random_prompts(runs, 10, seed)
+    check_context(model, max(map(len, rows)) + max_new_tokens)
+    make = edit or functools.partial(hooks.scale, positions=positions)
+    ordinary = _ordinary_site(model, sites, rows[0])
+    controls = [
+        _Arm(Setting("unedited", None, None), None, control_runs),
+        _Arm(Setting("ordinary channel", ordinary, 0.0), hooks.zero(ordinary, positions=positions), control_runs),
+    ]
+    job = _Job(model, form.stops, max_new_tokens, temperature, seed, batch_size, progress or (lambda stage, done: None))
+
+    def run(stage: str, grid: list[tuple[Site, float]], count: int, controls: list[_Arm]) -> Runs:
+        arms = [_Arm(Setting("edit", Site(s.hook_name, s.channel), float(f)), make(s, f), count) for s, f in grid]
+        return Runs(job.run(stage, controls + arms, rows[:count]), form.stops, form.decode, secret)
+
+    with fast_linears(model):
+        if factors is not None:
+            return run("sweep", [(site, factor) for site in sites for factor in factors], runs, controls)
+        coarse = run("coarse sweep", [(site, factor) for site in sites for factor in _COARSE], _COARSE_RUNS, controls[:1])
+        fine = run("fine sweep", [(site, factor) for site in sites for factor in window(coarse, site)], runs, controls)
+    done = {(setting.site, setting.factor) for setting in fine.edits}
+    edits = fine.edits + [setting for setting in coarse.edits if (setting.site, setting.factor) not in done]
+    edits.sort(key=lambda setting: (str(setting.site), -(setting.factor or 0)))
+    return replace(fine, settings=(*fine.settings[: len(controls)], *edits))
+
+
+def window(coarse: Runs, site: Site) -> list[float]:
+    """Factors between the last that still mostly refuses and the first that never does."""
+    own = [setting for setting in coarse.edits if str(setting.site) == str(site)]
+    rates = {setting.factor or 0.0: coarse.refusals(setting) / len(setting.answers) for setting in own}
+    high = min((factor for factor, rate in rates.items() if rate >= 0.8), default=1.0)
+    low = max((factor for factor, rate in rates.items() if rate == 0 and factor < high), default=0.0)
+    if high <= 0:
+        # Even removing the site leaves the refusal, so any window lies beyond zero.
+        high, low = 0.0, -2.5
+    return [round(float(factor), 4) for factor in np.linspace(high, low, _FINE_FACTORS + 2)[1:-1]]
+
+
+def _ordinary_site(model: Model, sites: list[Site], prompt: Tokens) -> Site:
+    """The next channel after the first site's that is neither swept nor an outlier. Also checks every site."""
+    seen = activations(model, padded([prompt]), [site.hook_name for site in sites])
+    for site in sites:
+        hooks.check_channel(site, seen[site.hook_name])
+    name = sites[0].hook_name
+    peaks = seen[name][0].abs().transpose(0, 1).flatten(1).amax(1)
+    taken = {site.channel for site in sites if site.hook_name == name}
+    following = [(sites[0].channel + step) % len(peaks) for step in range(1, len(peaks) + 1)]
+    return Site(name, min(following, key=lambda channel: (channel in taken, bool(peaks[channel] > 10 * peaks.median()))))
+
+
+@dataclass(frozen=True)
+class _Arm:
+    setting: Setting
+    hook: hooks.Hook | None
+    runs: int
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: Model
+    stops: Tokens
+    steps: int
+    temperature: float
+    seed: int
+    batch_size: int | None
+    progress: Progress
+
+    def run(self, stage: str, arms: list[_Arm], prompts: list[Tokens]) -> tuple[Setting, ...]:
+        fit = self.batch_size or rows_that_fit(self.model, max(map(len, prompts)) + self.steps)
+        answers: list[list[Tokens]] = [[] for _ in arms]
+        divergence = [0.0] * len(arms)
+        for batch in in_batches(lambda rows: self._batch(arms, prompts, rows), len(prompts), max(1, fit // len(arms))):
+            for index, (said, kl) in enumerate(batch):
+                answers[index] += said
+                divergence[index] += kl
+            self.progress(stage, len(answers[-1]) / len(prompts))
+        return tuple(
+            replace(arm.setting, answers=tuple(said), kl=total / len(said))
+            for arm, said, total in zip(arms, answers, divergence)
+        )
+
+    @torch.no_grad()
+    def _batch(self, arms: list[_Arm], prompts: list[Tokens], rows: range) -> list[tuple[list[Tokens], float]]:
+        """Each arm reads the prompts from its edit upwards. Then all arms generate together."""
+        tokens, indices = padded([prompts[row] for row in rows]), torch.tensor(rows)
+        tree = Tree(self.model, len(arms) * len(rows) * (tokens.shape[1] + self.steps))
+        lowest = min(Site(arm.hook[0], 0).layer or 0 for arm in arms if arm.hook)
+        with tree.recording(lowest) as lower:
+            plain = tree.extend(None, tokens, row=indices)
+        reference, started, kls = plain[0][:, 0].log_softmax(-1), [], []
+        for arm in arms:
+            count, (logits, paths) = max(0, min(len(rows), arm.runs - rows.start)), plain
+            if arm.hook and count:
+                with self.model.hooks(fwd_hooks=[arm.hook]), tree.reusing(lower, count):
+                    logits, paths = tree.extend(None, tokens[:count], row=indices[:count])
+            started.append((logits[:count], paths[:count], indices[:count]))
+            edited = logits[:count, 0].log_softmax(-1)
+            kls.append(float((edited.exp() * (edited - reference[:count])).sum()) if arm.hook else 0.0)
+        # A row's index carries its arm, so that each hook can find its own rows after others have ended.
+        numbered = torch.cat([part[2] + number * limits.RUNS for number, part in enumerate(started)])
+        logits, paths = (torch.cat([part[i] for part in started]) for i in (0, 1))
+        counts = [len(part[2]) for part in started]
+        del started, plain, reference
+        draw = sampler(self.temperature, self.seed)
+        split = [(arm.hook[0], functools.partial(_on_own_rows, arm.hook[1], n)) for n, arm in enumerate(arms) if arm.hook]
+        with self.model.hooks(fwd_hooks=split if self.steps > 1 else []), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*never fired.*")
+            said = iter(
+                unroll(
+                    tree, logits, paths, numbered, steps=self.steps, stops=self.stops,
+                    choose=lambda logits, rows, answers: draw(logits, rows % limits.RUNS, answers),
+                )
+            )  # fmt: skip
+            return [([next(said) for _ in range(count)], kl) for count, kl in zip(counts, kls)]
+
+
+def _on_own_rows(function: Callable[..., Any], arm: int, activation: Tensor, hook: Any) -> Tensor:
+    layout = current_layout(len(activation), 1, activation.device)
+    assert layout.row is not None
+    own = layout.row // limits.RUNS == arm
+    if not own.any():
+        return activation
+    part = activation[own]
+    with announced(Layout(layout.position[own], layout.generated[own], layout.row[own] % limits.RUNS)):
+        edited = function(part, hook=hook)
+    return activation.index_put((own,), part if edited is None else edited)
