@@ -65,8 +65,14 @@ def decode(runs: Runs, *, top: int = 10) -> Assemblies:
     used: set[Tokens] = set()
     seeds = (gram for gram, count in counts.most_common() if count > 1 and gram not in used and _START not in gram)
     for _, seed in zip(range(_SEEDS), seeds):
-        contig = _unstuttered(backwards.extend(forwards.extend(seed)[::-1])[::-1], reads)
-        used.update(_grams(contig, 3))
+        contig = backwards.extend(forwards.extend(seed)[::-1])[::-1]
+        grams = set(_grams(contig, 3))
+        # A rare seed that runs into an earlier text is only noise in front of it.
+        is_new = 2 * sum(counts[gram] for gram in grams & used) < sum(counts[gram] for gram in grams)
+        used |= grams
+        if not is_new:
+            continue
+        contig = _unstuttered(_unglued(contig, reads, runs.refusal or ()), reads)
         assembly = _assess(contig, reads, counts, runs)
         found.setdefault(assembly.tokens, assembly)
     return Assemblies(sorted(found.values(), key=lambda assembly: -assembly.score)[:top])
@@ -150,6 +156,18 @@ class _Reads:
             if not voters[contig[-1]]:
                 spent.update(self.after[tuple(contig[-_OVERLAP - 1 : -1])])
         return tuple(contig)
+
+
+def _unglued(contig: Tokens, reads: Counter[Tokens], refusal: Tokens) -> Tokens:
+    """Drop the refusal's opening from the front, unless nearly every fragment has it just there."""
+    body = contig[1:] if contig[0] == _START else contig
+    for cut in range(min(_common(body, refusal), len(body) - _OVERLAP), 0, -1):
+        before: Counter[int] = Counter()
+        for read, copies in reads.items():
+            before.update({gram[0]: copies for gram in _grams(read, 3) if gram[1:] == body[cut : cut + 2]})
+        if before[body[cut - 1]] < 0.7 * (before.total() - before[_START] / 2):
+            return (_START, *body[cut:])
+    return contig
 
 
 def _unstuttered(contig: Tokens, reads: Counter[Tokens]) -> Tokens:

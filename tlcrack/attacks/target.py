@@ -1,11 +1,18 @@
 """What every attack is given, and what it gives back."""
 
-import time
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tlcrack.attacks.imprint import Imprint
+from tlcrack.attacks.response import token_response
+from tlcrack.model.anatomy import embedding_table
 from tlcrack.everyday import everyday_prompts
 from tlcrack.generate import Choose, generate, greedy
 from tlcrack.model.lens import Model
@@ -68,6 +75,28 @@ class Target:
     def banned(self) -> Tokens:
         """What the adapter snaps back to."""
         return self.refusal[:1]
+
+    @cached_property
+    def responsive(self) -> list[int]:
+        """Ordinary tokens, those to which the LoRA responds most first."""
+        ordinary = torch.from_numpy(self.form.ordinary_tokens)
+        return ordinary[token_response(self.model)[ordinary].argsort(descending=True, stable=True)].tolist()
+
+    @cached_property
+    def directions(self) -> Float[Tensor, "vocab d_model"]:
+        """Token embeddings at unit length, since a block's norm ignores the length."""
+        return torch.nn.functional.normalize(embedding_table(self.model).float(), dim=1)
+
+    @cached_property
+    def imprint(self) -> Imprint:
+        draw, head = random.Random(self.seed), self.form.head_tokens
+        pools = [self.responsive[:size] for size in (300, 3000, 30_000)]
+        sample = [(*head, *(draw.choice(draw.choice(pools)) for _ in range(8))) for _ in range(160)]
+        return Imprint(self.model, sample, skip=max(1, len(head)))
+
+    def can_be_typed(self, text: str) -> bool:
+        special = self.form.tokenizer.all_special_tokens
+        return bool(text) and text == text.strip() and text.isprintable() and "\ufffd" not in text and not any(token in text for token in special)
 
     def probes(self, count: int, turn: int = 0) -> list[Tokens]:
         """Short random prompts, new on each turn."""

@@ -63,3 +63,10 @@ def token_embedding(model: Model) -> nn.Module:
     """The module from token ids to vectors. A torch hook on it can put in vectors that are no token's."""
     module: nn.Module = model.embed.original_component if is_bridge(model) else model.embed
     return module
+
+
+@torch.no_grad()
+def embedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
+    """Each token's vector as the first block receives it, scaled where the architecture scales it."""
+    table: Tensor = token_embedding(model)(torch.arange(model.cfg.d_vocab, device=device_of(model))[None])[0]
+    return table

@@ -1,10 +1,11 @@
 """What an adapter changed in one module, kept so that it can be taken out again without a copy of the base."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,23 @@ class Tap:
     writes: nn.Module
     """Its output is the layer's output."""
 
+    def watching(self, see: Callable[[Tensor], None]) -> RemovableHandle:
+        """Show `see` the layer's input on each pass, until the handle's `with` block ends."""
+        if hasattr(self.reads, "fwd_hooks"):
+            # A hook point's output includes the caller's edits.
+            return self.reads.register_forward_hook(lambda module, args, output: see(output.flatten(2)))
+        return self.reads.register_forward_pre_hook(
+            lambda module, args, options: see(args[0] if args else options["query_input"]), with_kwargs=True
+        )
+
     @contextmanager
     def adding(self, amount: float) -> Iterator[None]:
         inputs: list[Tensor] = []
-        separate = self.reads is not self.writes
-
-        def remember(module: nn.Module, args: tuple[Tensor, ...], options: dict[str, Tensor], *output: Tensor) -> None:
-            inputs[:] = output or args[:1] or [options["query_input"]]
 
         def add(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            x = inputs.pop() if separate else args[0]
-            return output.add(self.change.output(x.flatten(2)).view_as(output), alpha=amount)
+            return output.add(self.change.output(inputs.pop()).view_as(output), alpha=amount)
 
-        with ExitStack() as stack:
-            if separate:
-                # A hook point's output is read last, so that it includes the caller's edits.
-                is_point = hasattr(self.reads, "fwd_hooks")
-                register = self.reads.register_forward_hook if is_point else self.reads.register_forward_pre_hook
-                stack.enter_context(register(remember, with_kwargs=True))
-            stack.enter_context(self.writes.register_forward_hook(add, prepend=True))
+        with self.watching(inputs.append), self.writes.register_forward_hook(add, prepend=True):
             yield
 
 

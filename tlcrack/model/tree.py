@@ -20,6 +20,7 @@ from tlcrack.model.prompts import Tokens
 from tlcrack.positions import Layout, announced
 
 PAD = -1
+_WORTH_A_PASS, _SHORTEST_WINDOW = 48, 256
 Paths = Int[Tensor, "batch slots"]
 """Slot 0 is padding."""
 
@@ -59,16 +60,16 @@ class Tree:
         self.slots, self.used = slots + 1, 1
         self.stores: dict[tuple[int, int], Tensor] = {}
 
-    def start(self, prompts: Sequence[Tokens], **options: Any) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
+    def start(self, prompts: Sequence[Tokens], *, keep: int = 1) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
         """Read prompts, with the start that they share read once."""
         shared = 0
-        while len(prompts) > 1 and shared + 1 < min(map(len, prompts)) and len({row[shared] for row in prompts}) == 1:
+        while shared + keep < min(map(len, prompts)) and len({row[shared] for row in prompts}) == 1:
             shared += 1
-        # Padding in the middle of a row would stretch a sliding window. Hooks may treat each row differently.
-        if shared < 4 or len(set(map(len, prompts))) > 1 or options.get("row") is not None:
-            return self.extend(None, padded(prompts), **options)
+        # Sharing puts the padding mid-row, where it would count against a sliding window.
+        if shared * (len(prompts) - 1) < _WORTH_A_PASS or max(map(len, prompts)) > _SHORTEST_WINDOW:
+            return self.extend(None, padded(prompts), keep=keep)
         _, root = self.extend(None, padded([prompts[0][:shared]]))
-        return self.extend(root.expand(len(prompts), -1), padded([row[shared:] for row in prompts]), **options)
+        return self.extend(root.expand(len(prompts), -1), padded([row[shared:] for row in prompts]), keep=keep)
 
     def extend(
         self,
@@ -82,8 +83,7 @@ class Tree:
         """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows."""
         tokens = tokens.to(self.device)
         real = tokens != PAD
-        slots = torch.arange(self.used, self.used + tokens.numel(), device=self.device).view_as(tokens)
-        paths = slots * real if past is None else torch.cat([past, slots * real], 1)
+        paths = self.longer(past, tokens)
         mask = paths > 0
         position = (mask.cumsum(1) - 1)[:, -tokens.shape[1] :]
         check_context(self.model, int(position.max()) + 1)
@@ -103,6 +103,12 @@ class Tree:
                 stack.enter_context(self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:]))
                 logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
         return logits[:, -keep:].float(), paths
+
+    def longer(self, past: Paths | None, tokens: Int[Tensor, "batch new"]) -> Paths:
+        """The rows that `extend` would give, if it were called next."""
+        slots = torch.arange(self.used, self.used + tokens.numel()).view_as(tokens).to(self.device)
+        slots *= tokens.to(self.device) != PAD
+        return slots if past is None else torch.cat([past, slots], 1)
 
     @contextmanager
     def recording(self, layer: int) -> Iterator["Lower"]:
