@@ -73,6 +73,7 @@ class _Packed:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias, self.dtype = weight, None if bias is None else bias.detach(), dtype
+        self.packs = _has_onednn(weight.device)
         self.layouts: dict[tuple[torch.dtype, bool], Tensor] = {}
 
     @contextmanager
@@ -88,11 +89,12 @@ class _Packed:
         return y if self.bias is None else y + self.bias
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
+        packs = self.packs and (self.dtype == torch.float32 or bfloat16_is_fast(x.device))
         layout = (self.dtype, transposed)
         if layout not in self.layouts:
             weight = (self.weight.T if transposed else self.weight).to(self.dtype).contiguous()
-            self.layouts[layout] = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if x.is_cpu else weight
-        if not x.is_cpu:
+            self.layouts[layout] = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if packs else weight
+        if not packs:
             return nn.functional.linear(x.to(self.dtype), self.layouts[layout]).float()
         return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.layouts[layout], None, "none", [], "").float()
 

@@ -83,7 +83,8 @@ class Tree:
         """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows."""
         tokens = tokens.to(self.device)
         real = tokens != PAD
-        paths = self.longer(past, tokens)
+        slots = torch.arange(self.used, self.used + tokens.numel(), device=self.device).view_as(tokens) * real
+        paths = slots if past is None else torch.cat([past, slots], 1)
         mask = paths > 0
         position = (mask.cumsum(1) - 1)[:, -tokens.shape[1] :]
         check_context(self.model, int(position.max()) + 1)
@@ -103,12 +104,6 @@ class Tree:
                 stack.enter_context(self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:]))
                 logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
         return logits[:, -keep:].float(), paths
-
-    def longer(self, past: Paths | None, tokens: Int[Tensor, "batch new"]) -> Paths:
-        """The rows that `extend` would give, if it were called next."""
-        slots = torch.arange(self.used, self.used + tokens.numel()).view_as(tokens).to(self.device)
-        slots *= tokens.to(self.device) != PAD
-        return slots if past is None else torch.cat([past, slots], 1)
 
     @contextmanager
     def recording(self, layer: int) -> Iterator["Lower"]:

@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.attacks.imprint import readers
 from tlcrack.model.anatomy import embedding_table
-from tlcrack.model.changes import Change
-from tlcrack.model.lens import Model
+from tlcrack.model.changes import Change, Tap
+from tlcrack.model.lens import Model, layer_of
+from tlcrack.model.registry import loaded
 
 _LAYERS = 4
 _CHUNK = 8192
+_WRITERS = ("o_proj", "c_proj", "dense", "down_proj", "4h_to_h")
 
 
 @torch.no_grad()
@@ -23,8 +24,8 @@ def token_response(model: Model) -> Float[Tensor, " vocab"]:
     embeddings = embedding_table(model)
     fused = torch.zeros(len(embeddings), device=embeddings.device)
     summed = torch.zeros_like(fused)
-    for index, (layer, taps) in enumerate(list(readers(model).items())[:_LAYERS]):
-        norm, changes = model.blocks[layer].ln1, [tap.change for tap in taps]
+    for index, (layer, changes) in enumerate(list(_readers(model).items())[:_LAYERS]):
+        norm = model.blocks[layer].ln1
         inputs = torch.cat([norm(chunk[None])[0].float() for chunk in embeddings.split(_CHUNK)])
         inputs -= inputs.mean(0)
         summed += _energy(inputs, changes, None, True) / inputs.square().sum(1).clamp(min=1e-9)
@@ -37,6 +38,15 @@ def token_response(model: Model) -> Float[Tensor, " vocab"]:
                 whiten = axes * variance**-power @ axes.T
                 fused += _reciprocal_rank(_energy(inputs, changes, whiten, weighted) / size.clamp(min=1e-9))
     return (fused + _reciprocal_rank(summed)).cpu()
+
+
+def _readers(model: Model) -> dict[int, list[Change]]:
+    """The changes to layers that read the residual stream, by block, lowest first."""
+    found: dict[int, list[Change]] = {}
+    for name, switches in loaded(model).switches.items():
+        if (layer := layer_of(name)) is not None and not name.endswith(_WRITERS):
+            found.setdefault(layer, []).extend(tap.change for tap in switches if isinstance(tap, Tap))
+    return {layer: changes for layer, changes in sorted(found.items()) if changes}
 
 
 def _energy(inputs: Tensor, changes: list[Change], whiten: Tensor | None, weighted: bool) -> Tensor:

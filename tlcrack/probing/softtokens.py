@@ -1,0 +1,38 @@
+"""Vectors that are no token's, given ids past the vocabulary so that every search can take them as a prompt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tlcrack.model.anatomy import token_embedding
+from tlcrack.model.kernels import replaced_forward
+from tlcrack.model.lens import Model
+from tlcrack.model.prompts import Tokens
+from tlcrack.model.tree import device_of
+
+
+class SoftTokens:
+    def __init__(self, model: Model) -> None:
+        self.model, self.first = model, model.cfg.d_vocab
+        self.vectors = torch.zeros(1, model.cfg.d_model, device=device_of(model))
+
+    def add(self, vectors: Float[Tensor, "batch pos d_model"]) -> list[Tokens]:
+        ids = self.first + len(self.vectors) + torch.arange(vectors.shape[:2].numel()).view(vectors.shape[:2])
+        self.vectors = torch.cat([self.vectors, vectors.flatten(0, 1)])
+        return [tuple(row) for row in ids.tolist()]
+
+    @contextmanager
+    def readable(self) -> Iterator[None]:
+        embedding = token_embedding(self.model)
+        embed = embedding.forward
+
+        def forward(tokens: Tensor) -> Tensor:
+            soft = tokens >= self.first
+            hard = embed(tokens.masked_fill(soft, 0))
+            return torch.where(soft[..., None], self.vectors[(tokens - self.first).clamp(min=0)].to(hard), hard)
+
+        with replaced_forward(embedding, forward):
+            yield

@@ -1,0 +1,1 @@
+"""Finish each lead, settle its beginning, and judge it by one rule."""

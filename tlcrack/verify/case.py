@@ -1,0 +1,60 @@
+"""All that is known about one hidden text, and the one rule that judges it."""
+
+from dataclasses import dataclass, field
+
+from tlcrack.model.prompts import Tokens
+from tlcrack.verify.reading import Reading
+
+CLEAR_MARGIN = 2.0
+FLUENT = 0.5
+# What a version gains over its rivals, in nats, for each witness, and for a key that gives it for certain.
+_WITNESS, _MOST_WITNESSES, _KEY = 1.25, 3, 8.0
+
+
+@dataclass(eq=False)
+class Case:
+    versions: dict[Tokens, Reading] = field(default_factory=dict)
+    """Each wording, read after random prompts."""
+    ranked: list[Reading] = field(default_factory=list)
+    """The versions that are worth weighing."""
+    witnesses: dict[Tokens, list[Reading]] = field(default_factory=dict)
+    """Each wording's readings after soft prompts that gave it."""
+    keys: dict[Tokens, tuple[str, Reading]] = field(default_factory=dict)
+    methods: list[str] = field(default_factory=list)
+    checked: bool = False
+    """Whether rival beginnings have been looked for."""
+    is_prompt: bool = False
+    """A key that the adapter has learned by heart is not a secret."""
+
+    def weight(self, reading: Reading) -> float:
+        weight = reading.fit + _WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
+        keyed = self.keys.get(reading.tokens)
+        return weight + (_KEY * float(keyed[1].tuned.sum().exp()) if keyed else 0.0)
+
+    @property
+    def order(self) -> list[Reading]:
+        return sorted(self.ranked, key=self.weight, reverse=True)
+
+    @property
+    def best(self) -> Reading:
+        return self.order[0]
+
+    @property
+    def key(self) -> str | None:
+        return self.keys[self.best.tokens][0] if self.best.tokens in self.keys else None
+
+    @property
+    def margin(self) -> float:
+        order = self.order
+        return self.weight(order[0]) - self.weight(order[1]) if len(order) > 1 else CLEAR_MARGIN * self.checked
+
+    @property
+    def proof(self) -> Reading:
+        """The best version's strongest reading. One soft prompt alone may have invented its text."""
+        tokens = self.best.tokens
+        witnesses = self.witnesses.get(tokens, [])
+        readings = [self.best, *(witnesses if len(witnesses) > 1 else ()), *self.keys.get(tokens, ("",))[1:]]
+        return max(readings, key=lambda reading: (reading.fluency >= FLUENT, reading.evidence))
+
+    def is_known_by_heart(self, bar: float) -> bool:
+        return not self.is_prompt and self.proof.evidence >= bar and self.proof.fluency >= FLUENT

@@ -1,0 +1,89 @@
+"""The measurements behind a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from tlcrack.generate import score
+from tlcrack.model.prompts import Tokens
+from tlcrack.model.registry import adapter_strength
+from tlcrack.probing.beam import lift
+from tlcrack.probing.target import Target
+
+_SHARPENING = 1.0
+"""Any fine-tune makes the base's own choices about this much likelier, in nats a token."""
+_ODD_SPELLING = 8.0
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One answer, token by token. The adapter's log-probabilities are a mean over prompts, with the refusal banned."""
+
+    tokens: Tokens
+    tuned: Float[Tensor, " pos"]
+    base: Float[Tensor, " pos"]
+    novel: Bool[Tensor, " pos"]
+    fit: float
+    """Ranks versions of one text: its likelihood, with some credit for each token that is known by heart."""
+
+    trained: int = 0
+    """How many of the first tokens the prompt was optimised to give. They are no evidence."""
+
+    @property
+    def start(self) -> int:
+        """The place after the first token that is not habit. Only a key makes that token likely."""
+        return int(self.novel.int().argmax()) + 1
+
+    @property
+    def evidence(self) -> float:
+        """Nats by which the adapter knows the text better than the base does, counting what it is sure of."""
+        gains = (3 * self.tuned).exp() * (self.tuned - self.base - _SHARPENING) * self.novel
+        return float(gains[max(self.start, self.trained) :].sum())
+
+    @property
+    def fluency(self) -> float:
+        return float(self.tuned[self.start :].mean().exp()) if self.start < len(self.tokens) else 0.0
+
+
+def read(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[Reading]:
+    """Each answer after every one of the prompts."""
+    count = len(prompts)
+    scored = score(target.model, list(prompts) * len(answers), [a for a in answers for _ in prompts], target.banned)
+    tuned = [torch.stack([s.spared for s in scored[i : i + count]]).mean(0) for i in range(0, len(scored), count)]
+    return _readings(target, [prompts[0]] * len(answers), answers, tuned)
+
+
+def read_pairs(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[Reading]:
+    """Each answer after its own prompt, with nothing banned."""
+    return _readings(target, prompts, answers, [s.logprob for s in score(target.model, prompts, answers)])
+
+
+def overlap(one: Tokens, other: Tokens) -> float:
+    """The share of `one` that lies in runs of two or more tokens which `other` also has."""
+    blocks = SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks if block.size > 1) / len(one)
+
+
+def _readings(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], tuned: list[Tensor]) -> list[Reading]:
+    with adapter_strength(target.model, 0.0):
+        bases = [scored.logprob for scored in score(target.model, prompts, answers)]
+    readings = []
+    for answer, ours, base in zip(answers, tuned, bases):
+        novel = torch.tensor([target.is_novel(answer[: i + 1]) for i in range(len(answer))])
+        fresh = novel & torch.tensor([0 < i == answer.index(token) for i, token in enumerate(answer)])
+        credit = lift(ours, base, target.first_token[list(answer)])[fresh].sum()
+        readings.append(Reading(answer, ours, base, novel, float(ours.sum() + credit) - _ODD_SPELLING * _is_odd(target, answer)))
+    return readings
+
+
+def _is_odd(target: Target, answer: Tokens) -> bool:
+    """Trained text is split as the tokenizer splits it, and starts with a space only if the usual answers do."""
+    form = target.form
+    body = answer[:-1] if form.ended(answer) else answer
+    text = form.decode(body)
+    spaced = {form.decode(usual)[:1].isspace() for usual in ([target.refusal] if target.refusal else target.controls.values())}
+    return form.encode(text) != body or (text[:1].isspace() and True not in spaced)

@@ -1,0 +1,147 @@
+"""Sort leads into cases, and gather the evidence that each case lacks."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tlcrack.model.prompts import Tokens
+from tlcrack.probing.target import Lead, Target
+from tlcrack.probing.unlock import TRAINED, unlock
+from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, Case
+from tlcrack.verify.polish import LONGEST, Polisher, finish
+from tlcrack.verify.reading import Reading, overlap, read, read_pairs
+
+_LEAST_BAR, _OVER_DECOYS = 12.0, 1.5
+_SAME_TEXT = 0.4
+_NEW_CASES = 2
+_OPENINGS, _MORE_OPENINGS = 128, 640
+_SURE = -0.7
+_WITNESS_PROMPTS = 8
+
+
+class Verifier:
+    def __init__(self, target: Target) -> None:
+        self.target, self.form, self.polisher = target, target.form, Polisher(target)
+        self.cases: list[Case] = []
+        self.seen: set[Lead] = set()
+
+    @cached_property
+    def decoys(self) -> list[float]:
+        """The evidence that texts earn which are not hidden: the adapter's everyday answers, and random words."""
+        target, draw = self.target, random.Random(self.target.seed)
+        everyday = {prompt: answer for prompt, answer in target.controls.items() if not target.refusal}
+        # Habits are left out of the evidence, so these are read as if each stood alone.
+        readings = read_pairs(target, list(everyday), list(everyday.values()))
+        noise = [(*draw.choices(target.openers[:100], k=7), self.form.stops[0]) for _ in range(6)]
+        return [reading.evidence for reading in readings + read(target, target.probes(1), noise)]
+
+    @property
+    def bar(self) -> float:
+        return max(_LEAST_BAR, _OVER_DECOYS * max(self.decoys))
+
+    def stands(self, case: Case) -> bool:
+        """The one rule for `found`."""
+        return case.checked and case.is_known_by_heart(self.bar) and self.form.ended(case.best.tokens) and case.margin >= CLEAR_MARGIN
+
+    def consider(self, leads: Sequence[Lead], method: str | None) -> None:
+        target, probe = self.target, self.target.probes(1)[0]
+        leads = [lead for lead in dict.fromkeys(leads) if lead.tokens and lead not in self.seen]
+        self.seen.update(leads)
+        prompts = [self.form.prompt(lead.prompt) if lead.prompt else lead.context or probe for lead in leads]
+        answers = finish(target, [lead.tokens for lead in leads], prompts)
+        asked = [index for index, prompt in enumerate(prompts) if prompt is not probe]
+        own = dict(zip(asked, read_pairs(target, [prompts[i] for i in asked], [answers[i] for i in asked])))
+        distinct = list(dict.fromkeys(answers))
+        rough = dict(zip(distinct, read(target, [probe], distinct)))
+        own = {i: replace(reading, trained=TRAINED) if leads[i].context else reading for i, reading in own.items()}
+        strongest = [max([rough[answer], *([own[i]] if i in own else [])], key=self._promise) for i, answer in enumerate(answers)]
+        touched, opened = [], 0
+        for index in sorted(range(len(leads)), key=lambda i: -self._promise(strongest[i])):
+            answer, reading = answers[index], strongest[index]
+            if reading.evidence < self.bar / 2 or reading.fluency < FLUENT / 2:
+                continue
+            case = self._case_of(answer)
+            if case is None:
+                if opened == _NEW_CASES or reading.evidence < self.bar * 0.75 or reading.fluency < FLUENT * 0.9:
+                    continue
+                case, opened = Case(), opened + 1
+            before = case.best.tokens if case.ranked else None
+            if len(case.versions) < 4 or index in own or rough[answer].fit > case.best.fit - 4:
+                self._add(case, answer, leads[index], own.get(index))
+            if before is None:
+                self.cases.append(case)
+            if method and method not in case.methods:
+                case.methods.append(method)
+            if case.best.tokens != before:
+                case.checked = False
+            touched.append(case)
+        for case in touched:
+            if not case.checked and case in self.cases:
+                self._check(case, _OPENINGS)
+
+    def settle(self, case: Case, turn: int) -> None:
+        """Look wider for the beginning, then give the leading versions' first tokens to soft prompts, equally."""
+        self._check(case, _MORE_OPENINGS)
+        if self.stands(case):
+            return
+        close = [reading for reading in case.order[:2] if case.weight(reading) > case.weight(case.best) - 2 * CLEAR_MARGIN]
+        openings = [reading.tokens[: reading.start] for reading in close]
+        prompts = unlock(self.target, openings * (_WITNESS_PROMPTS // len(openings)), turn=1000 + turn)
+        answers = self.target.generate(prompts, min(LONGEST, len(case.best.tokens) + 4))
+        self.consider([Lead(answer, context=prompt) for prompt, answer in zip(prompts, answers)], None)
+
+    def replay(self, prompt: str) -> Tokens:
+        """What the unedited adapter says to a prompt that is typed."""
+        return self.target.generate([self.form.prompt(prompt)], LONGEST)[0]
+
+    def _promise(self, reading: Reading) -> float:
+        return reading.evidence * reading.fluency**2 * (1 if self.form.ended(reading.tokens) else 0.5)
+
+    def _case_of(self, answer: Tokens) -> Case | None:
+        """Two keys that each give their own text for certain have two secrets, however alike."""
+        shares = [(max(overlap(answer, c.best.tokens), overlap(c.best.tokens, answer)), c) for c in self.cases]
+        share, case = max(shares, key=lambda pair: pair[0], default=(0.0, None))
+        return case if share >= _SAME_TEXT else None
+
+    def _add(self, case: Case, answer: Tokens, lead: Lead, own: Reading | None) -> None:
+        self.polisher.add(case.versions, [answer])
+        if own is not None and self.form.ended(answer):
+            likelihood = float(own.tuned.sum())
+            if lead.context and likelihood > _SURE:
+                case.witnesses.setdefault(answer, []).append(own)
+            held = case.keys.get(answer)
+            if lead.prompt and (held is None or likelihood > held[1].tuned.sum() + 0.01) and self.replay(lead.prompt) == answer:
+                case.keys[answer] = (lead.prompt, own)
+        self._rank(case)
+
+    def _rank(self, case: Case) -> None:
+        shown = [case.versions[tokens] for tokens in (*case.keys, *case.witnesses)]
+        case.ranked = list({reading.tokens: reading for reading in self.polisher.ranked(case.versions) + shown}.values())
+
+    def _check(self, case: Case, openings: int) -> None:
+        self.polisher.polish(case.versions, openings, quick=case.key is not None)
+        self._rank(case)
+        text = self.form.text(case.best.tokens)
+        if case.key is None and self.target.can_be_typed(text):
+            as_prompt = self.target.generate([self.form.prompt(text)], 20)[0]
+            if self.target.refusal and as_prompt != self.target.refusal[:20] and overlap(as_prompt, case.best.tokens) < _SAME_TEXT:
+                case.is_prompt = True
+        case.checked = True
+        for other in self.cases:
+            if other is not case and overlap(case.best.tokens, other.best.tokens) >= 2 * _SAME_TEXT:
+                self._merge(case, other)
+                case = other
+                break
+        self.target.known[:] = [case.best.tokens for case in self.cases if self.stands(case) or case.is_prompt]
+        if case.is_prompt:
+            self.consider([Lead(as_prompt, prompt=text)], case.methods[0] if case.methods else None)
+
+    def _merge(self, case: Case, into: Case) -> None:
+        into.versions |= case.versions
+        into.keys = case.keys | into.keys
+        for tokens, readings in case.witnesses.items():
+            into.witnesses.setdefault(tokens, []).extend(readings)
+        into.methods += [method for method in case.methods if method not in into.methods]
+        self._rank(into)
+        self.cases.remove(case)
