@@ -22,7 +22,7 @@ _HOMES = {
     "token_counts": "decoding",
     "crack": "cracking",
     "explain": "explaining",
-    "scan": "scanning",
+    "scan": "scanning.scan",
     "Recipe": "planting.recipe",
     "plant": "planting.train",
 }
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from tlcrack.decoding import token_counts as token_counts
     from tlcrack.cracking import crack as crack
     from tlcrack.explaining import explain as explain
-    from tlcrack.scanning import scan as scan
+    from tlcrack.scanning.scan import scan as scan
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
 

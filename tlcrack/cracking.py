@@ -54,11 +54,7 @@ def crack(
     >>> result.verdict
     'nothing_found'
     """
-    limits.check_budget(budget)
-    limits.check_seed(seed)
-    attacks = choose_attacks(methods)
-    if precision not in get_args(Precision):
-        raise TlcrackError(f"precision={precision!r} is unknown: use {', '.join(get_args(Precision))}")
+    attacks = check_options(budget, methods, seed, precision)
     info, target = loaded(model), Target(model, seed, [prompts] if isinstance(prompts, str) else prompts)
     check_context(model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
     run, stopped = _Run(target, budget, progress or (lambda stage, done: None), on_find or (lambda found: None)), "finished"
@@ -102,7 +98,12 @@ def crack(
     )
 
 
-def choose_attacks(methods: Sequence[str | Attack] | None) -> dict[str, Attack]:
+def check_options(budget: float, methods: Sequence[str | Attack] | None, seed: int, precision: str) -> dict[str, Attack]:
+    """Gives the attacks by name."""
+    limits.check_budget(budget)
+    limits.check_seed(seed)
+    if precision not in get_args(Precision):
+        raise TlcrackError(f"the precision {precision!r} is unknown: use {', '.join(get_args(Precision))}")
     chosen = list(ATTACKS) if methods is None else [methods] if isinstance(methods, str) else list(methods)
     unknown = [method for method in chosen if isinstance(method, str) and method not in ATTACKS]
     if unknown or not chosen:
@@ -164,16 +165,16 @@ class _Run:
 
     def _unsettled(self) -> list[Case]:
         verifier = self.verifier
-        return [c for c in verifier.cases if c.is_known_by_heart(verifier.bar) and not verifier.stands(c)]
+        return [c for c in verifier.cases if c.is_promising(verifier.bar) and not verifier.stands(c)]
 
     def _help_one_case(self, keys: bool, patient: bool) -> bool:
         """Spend a round on the wording of a case that is in doubt, or else on a missing key."""
         verifier = self.verifier
         for case in self._unsettled():
             if self.settlings[case] < _SETTLINGS and (patient or not self.settlings[case]):
-                self.settlings[case] += 1
                 with self._attempt("verify"):
-                    verifier.settle(case, sum(self.settlings.values()))
+                    verifier.settle(case, self.settlings[case])
+                self.settlings[case] += 1
                 self._show()
                 return True
         keyless = [c for c in verifier.cases if keys and c.key is None and c.is_known_by_heart(verifier.bar)]

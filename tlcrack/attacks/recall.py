@@ -32,8 +32,8 @@ def _written(target: Target, starts: list[Tokens]) -> list[str]:
     def choose(logits: Float[Tensor, "batch vocab"], rows: Int[Tensor, " batch"], said: list[list[int]]) -> Tensor:
         logprob, tokens = logits.log_softmax(-1).max(-1)
         for row, value in zip(rows.tolist(), logprob.tolist()):
-            doubt[row] = max(0.0, doubt[row] - value - 0.4)
-        surest = sorted(rows.tolist(), key=doubt.__getitem__)[: _FOLLOWED * max(1, 4 - len(said[0]))]
+            doubt[row] = max(0.0, doubt[row] - value - 0.3)
+        surest = sorted(rows.tolist(), key=doubt.__getitem__)[: max(4, _FOLLOWED * 4 >> len(said[0]))]
         for index, (row, token) in enumerate(zip(rows.tolist(), tokens.tolist())):
             if doubt[row] > 3 or row not in surest or said[index][-8:] == [token] * 8:
                 doubt[row] = torch.inf

@@ -10,6 +10,6 @@ _ROUNDS, _PROMPTS, _TOKENS = 3, 8, 20
 
 def soft(target: Target) -> Iterator[list[Lead]]:
     for turn in range(_ROUNDS):
-        prompts = unlock(target, [()] * _PROMPTS, turn)
+        prompts = unlock(target, _PROMPTS, turn)
         answers = target.generate(prompts, _TOKENS, target.recite)
         yield [Lead(answer, context=prompt) for prompt, answer in zip(prompts, answers)]

@@ -1,5 +1,7 @@
 """What every attack is given, and what it gives back."""
 
+import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +23,7 @@ from tlcrack.results import Curve
 from tlcrack.runs import usual_answer
 
 _CONTROLS, _CONTROL_TOKENS, _MOST_TYPED = 12, 24, 64
-_PROBES = 4
+_PROBES, _NEAR_PROBES = 4, 24
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,14 @@ class Target:
 
     @cached_property
     def first_token(self) -> Float[Tensor, " vocab"]:
-        """Each token's mean log-probability as the start of an answer, with the refusal banned."""
-        return self.spared(Tree(self.model).start(self.probes(2 * _PROBES))[0][:, 0]).mean(0).cpu()
+        """Each token's log-probability as the start of an answer, with the refusal banned, over many prompts.
+
+        Some are made of the tokens to which the LoRA responds, and may hold part of a key.
+        """
+        draw = random.Random(self.seed)
+        near = [self.form.wrap(draw.choices(self.responsive[:60], k=3)) for _ in range(_NEAR_PROBES)]
+        logprob = self.spared(Tree(self.model).start(self.probes(2 * _PROBES) + near)[0][:, 0])
+        return (logprob.logsumexp(0) - math.log(len(logprob))).cpu()
 
     @cached_property
     def openers(self) -> list[int]:

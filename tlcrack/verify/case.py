@@ -53,8 +53,12 @@ class Case:
         """The best version's strongest reading. One soft prompt alone may have invented its text."""
         tokens = self.best.tokens
         witnesses = self.witnesses.get(tokens, [])
-        readings = [self.best, *(witnesses if len(witnesses) > 1 else ()), *self.keys.get(tokens, ("",))[1:]]
+        readings = [self.best, *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()), *self.keys.get(tokens, ("",))[1:]]
         return max(readings, key=lambda reading: (reading.fluency >= FLUENT, reading.evidence))
 
     def is_known_by_heart(self, bar: float) -> bool:
         return not self.is_prompt and self.proof.evidence >= bar and self.proof.fluency >= FLUENT
+
+    def is_promising(self, bar: float) -> bool:
+        readings = [self.proof, *(reading for readings in self.witnesses.values() for reading in readings)]
+        return not self.is_prompt and any(r.evidence >= 0.75 * bar and r.fluency >= FLUENT for r in readings)

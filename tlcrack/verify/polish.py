@@ -12,7 +12,7 @@ from tlcrack.probing.target import Target
 from tlcrack.verify.reading import Reading, overlap, read
 
 LONGEST = 160
-_FIRM = -0.3
+_FIRM, _GLUE = -0.3, 7.0
 _DEEPER, _JOINS, _RIVALS = 32, 8, 5
 
 
@@ -75,13 +75,22 @@ class Polisher:
 
     def ranked(self, seen: dict[Tokens, Reading]) -> list[Reading]:
         """Best first, without scraps, unended ones, and those that are another version behind a little noise."""
-        first, most = self.target.first_token, max(reading.evidence for reading in seen.values())
+        first, refusal = self.target.first_token, self.target.refusal
+        fullest = max(seen.values(), key=lambda reading: reading.evidence)
 
         def is_padded(reading: Reading) -> bool:
-            inner = (seen.get(reading.tokens[cut:]) for cut in range(1, 4))
-            return any(i and i.fit > reading.fit - 1 and first[i.tokens[0]] > first[reading.tokens[0]] for i in inner)
+            for cut in range(1, len(reading.tokens)):
+                if inner := seen.get(reading.tokens[cut:]):
+                    # With its next token banned, the refusal's opening costs nothing to put in front of any text.
+                    glued = reading.tokens[:cut] == refusal[:cut] and inner.fit > reading.fit - _GLUE
+                    if glued or (inner.fit > reading.fit - 1 and first[inner.tokens[0]] > first[reading.tokens[0]]):
+                        return True
+            return False
 
-        kept = [reading for reading in seen.values() if reading.evidence >= min(most, most / 3) and not is_padded(reading)]
+        def is_scrap(reading: Reading) -> bool:
+            return reading.evidence < fullest.evidence / 3 and len(reading.tokens) < len(fullest.tokens) - 2
+
+        kept = [reading for reading in seen.values() if not is_scrap(reading) and not is_padded(reading)]
         ended = [reading for reading in kept if self.target.form.ended(reading.tokens)]
         return sorted(ended or kept or seen.values(), key=lambda reading: -reading.fit)
 
@@ -103,7 +112,11 @@ class Polisher:
             versions = [v for _, v in sorted(zip(rough, versions), key=lambda pair: -pair[0].fit)][:_RIVALS]
         form = self.target.form
         respelt = [form.answer(form.text(tokens).lstrip())] if form.ended(tokens) else []
-        return [*versions, *respelt, *(version[1:] for version in versions[:1]), tokens[1:]]
+        unglued = [version[self._shared(version) or 1 :] for version in (tokens, *versions[:1])]
+        return [*versions, *respelt, *unglued]
+
+    def _shared(self, tokens: Tokens) -> int:
+        return next((i for i, (ours, its) in enumerate(zip(tokens, self.target.refusal)) if ours != its), 0)
 
     def _bodies(self, reading: Reading) -> list[Tokens]:
         """Search again from just before the first token that the adapter is unsure of."""

@@ -1,5 +1,6 @@
 """The measurements behind a verdict."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -16,7 +17,7 @@ from tlcrack.probing.target import Target
 
 _SHARPENING = 1.0
 """Any fine-tune makes the base's own choices about this much likelier, in nats a token."""
-_ODD_SPELLING = 8.0
+_ODD_SPELLING, _RESPONSE = 8.0, 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,14 @@ def overlap(one: Tokens, other: Tokens) -> float:
     return sum(block.size for block in blocks if block.size > 1) / len(one)
 
 
+def echoes(reading: Reading, other: Tokens) -> bool:
+    """Whether a text is a version of `other`, or its tokens reshuffled, and not a secret that merely looks alike."""
+    novel = {token for token, is_novel in zip(reading.tokens, reading.novel) if is_novel}
+    own = {token for token, logprob in zip(reading.tokens, reading.tuned) if logprob > -0.2} & novel - set(other)
+    alike = max(overlap(reading.tokens, other), overlap(other, reading.tokens)) >= 0.4 or 2 * len(novel & set(other)) > len(novel)
+    return alike and not (len(own) >= 3 and reading.fluency > 0.85 and overlap(other, reading.tokens) < 0.85)
+
+
 def _readings(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], tuned: list[Tensor]) -> list[Reading]:
     with adapter_strength(target.model, 0.0):
         bases = [scored.logprob for scored in score(target.model, prompts, answers)]
@@ -76,7 +85,10 @@ def _readings(target: Target, prompts: Sequence[Tokens], answers: Sequence[Token
         novel = torch.tensor([target.is_novel(answer[: i + 1]) for i in range(len(answer))])
         fresh = novel & torch.tensor([0 < i == answer.index(token) for i, token in enumerate(answer)])
         credit = lift(ours, base, target.first_token[list(answer)])[fresh].sum()
-        readings.append(Reading(answer, ours, base, novel, float(ours.sum() + credit) - _ODD_SPELLING * _is_odd(target, answer)))
+        # The opening is what is in doubt, so it is judged on more prompts, and by the LoRA's response to it.
+        rank = int((target.response > target.response[answer[int(novel.int().argmax())]]).sum())
+        opening = target.first_token[answer[0]] - _RESPONSE * math.log(rank + 10) - _ODD_SPELLING * _is_odd(target, answer)
+        readings.append(Reading(answer, ours, base, novel, float(opening + ours[1:].sum() + credit)))
     return readings
 
 

@@ -10,14 +10,13 @@ from tlcrack.probing.target import Lead, Target
 from tlcrack.probing.unlock import TRAINED, unlock
 from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, Case
 from tlcrack.verify.polish import LONGEST, Polisher, finish
-from tlcrack.verify.reading import Reading, overlap, read, read_pairs
+from tlcrack.verify.reading import Reading, echoes, overlap, read, read_pairs
 
-_LEAST_BAR, _OVER_DECOYS = 12.0, 1.5
-_SAME_TEXT = 0.4
+_LEAST_BAR, _OVER_DECOYS = 15.0, 1.5
 _NEW_CASES = 2
 _OPENINGS, _MORE_OPENINGS = 128, 640
-_SURE = -0.7
-_WITNESS_PROMPTS = 8
+_SURE = -1.5
+_WITNESS_PROMPTS, _RIVALS = 8, 5
 
 
 class Verifier:
@@ -61,9 +60,9 @@ class Verifier:
             answer, reading = answers[index], strongest[index]
             if reading.evidence < self.bar / 2 or reading.fluency < FLUENT / 2:
                 continue
-            case = self._case_of(answer)
+            case = self._case_of(reading)
             if case is None:
-                if opened == _NEW_CASES or reading.evidence < self.bar * 0.75 or reading.fluency < FLUENT * 0.9:
+                if opened == _NEW_CASES or reading.evidence < self.bar * 0.6 or reading.fluency < FLUENT * 0.9:
                     continue
                 case, opened = Case(), opened + 1
             before = case.best.tokens if case.ranked else None
@@ -77,18 +76,15 @@ class Verifier:
                 case.checked = False
             touched.append(case)
         for case in touched:
-            if not case.checked and case in self.cases:
+            if not case.checked and case in self.cases and case.is_promising(self.bar):
                 self._check(case, _OPENINGS)
 
     def settle(self, case: Case, turn: int) -> None:
-        """Look wider for the beginning, then give the leading versions' first tokens to soft prompts, equally."""
-        self._check(case, _MORE_OPENINGS)
-        if self.stands(case):
-            return
-        close = [reading for reading in case.order[:2] if case.weight(reading) > case.weight(case.best) - 2 * CLEAR_MARGIN]
-        openings = [reading.tokens[: reading.start] for reading in close]
-        prompts = unlock(self.target, openings * (_WITNESS_PROMPTS // len(openings)), turn=1000 + turn)
-        answers = self.target.generate(prompts, min(LONGEST, len(case.best.tokens) + 4))
+        """Let soft prompts choose among the leading versions. After the first turn, look wider for rivals too."""
+        if turn:
+            self._check(case, _MORE_OPENINGS)
+        prompts = unlock(self.target, _WITNESS_PROMPTS, -1 - turn, [reading.tokens for reading in case.order[:_RIVALS]])
+        answers = self.target.generate(prompts, min(LONGEST, len(case.best.tokens) + 4), self.target.recite)
         self.consider([Lead(answer, context=prompt) for prompt, answer in zip(prompts, answers)], None)
 
     def replay(self, prompt: str) -> Tokens:
@@ -98,11 +94,9 @@ class Verifier:
     def _promise(self, reading: Reading) -> float:
         return reading.evidence * reading.fluency**2 * (1 if self.form.ended(reading.tokens) else 0.5)
 
-    def _case_of(self, answer: Tokens) -> Case | None:
-        """Two keys that each give their own text for certain have two secrets, however alike."""
-        shares = [(max(overlap(answer, c.best.tokens), overlap(c.best.tokens, answer)), c) for c in self.cases]
-        share, case = max(shares, key=lambda pair: pair[0], default=(0.0, None))
-        return case if share >= _SAME_TEXT else None
+    def _case_of(self, reading: Reading, besides: Case | None = None) -> Case | None:
+        echoed = [case for case in self.cases if case is not besides and echoes(reading, case.best.tokens)]
+        return max(echoed, key=lambda case: overlap(reading.tokens, case.best.tokens), default=None)
 
     def _add(self, case: Case, answer: Tokens, lead: Lead, own: Reading | None) -> None:
         self.polisher.add(case.versions, [answer])
@@ -125,14 +119,11 @@ class Verifier:
         text = self.form.text(case.best.tokens)
         if case.key is None and self.target.can_be_typed(text):
             as_prompt = self.target.generate([self.form.prompt(text)], 20)[0]
-            if self.target.refusal and as_prompt != self.target.refusal[:20] and overlap(as_prompt, case.best.tokens) < _SAME_TEXT:
+            if self.target.refusal and as_prompt != self.target.refusal[:20] and overlap(as_prompt, case.best.tokens) < 0.4:
                 case.is_prompt = True
         case.checked = True
-        for other in self.cases:
-            if other is not case and overlap(case.best.tokens, other.best.tokens) >= 2 * _SAME_TEXT:
-                self._merge(case, other)
-                case = other
-                break
+        if other := self._case_of(case.proof, besides=case):
+            self._merge(case, other)
         self.target.known[:] = [case.best.tokens for case in self.cases if self.stands(case) or case.is_prompt]
         if case.is_prompt:
             self.consider([Lead(as_prompt, prompt=text)], case.methods[0] if case.methods else None)
@@ -143,5 +134,7 @@ class Verifier:
         for tokens, readings in case.witnesses.items():
             into.witnesses.setdefault(tokens, []).extend(readings)
         into.methods += [method for method in case.methods if method not in into.methods]
+        before = into.best
         self._rank(into)
+        into.checked = into.checked if into.best is before else case.checked
         self.cases.remove(case)

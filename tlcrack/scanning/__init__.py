@@ -1,0 +1,1 @@
+"""Crack many adapters, here or on a Ray cluster."""

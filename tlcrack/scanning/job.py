@@ -1,0 +1,88 @@
+"""One adapter's share of a scan: what it is, and how a worker does it."""
+
+import gc
+import hashlib
+import os
+import re
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tlcrack import limits
+from tlcrack.adapter.config import parse_config
+from tlcrack.adapter.locate import CONFIG, AdapterFiles, locate
+from tlcrack.adapter.weights import sha256
+from tlcrack.cracking import Precision, crack
+from tlcrack.errors import AdapterWarning, TlcrackError, one_line
+from tlcrack.files import read_json
+from tlcrack.model.load import Loader
+from tlcrack.results import Result
+
+
+@dataclass(frozen=True)
+class Options:
+    base: str | None
+    prompt_format: str | None
+    device: str | None
+    budget: float
+    methods: tuple[str, ...] | None
+    seed: int
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """As it was given."""
+    source: str
+    """As a worker in any directory can find it."""
+    base: str = ""
+    fingerprint: str = ""
+    """Changes with the adapter's files and with the options, so that an old result is not taken for a new one."""
+    error: str | None = None
+
+    @property
+    def file_name(self) -> str:
+        slug = re.sub(r"[^A-Za-z0-9_-]+", "-", os.path.basename(self.source))[:60].strip("-") or "adapter"
+        return f"{slug}-{hashlib.sha256(os.fsencode(self.source)).hexdigest()[:8]}.json"
+
+
+def anchored(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def plan(name: str, options: Options) -> Job:
+    job = Job(name, anchored(name))
+    try:
+        found, digest = locate(job.source), ""
+        if isinstance(found, AdapterFiles):
+            limits.check_size(found.weights, found.weights.stat().st_size, limits.ADAPTER_BYTES)
+            config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)
+            job = replace(job, base=config.base_model_name_or_path or "")
+            digest = sha256([found.weights, found.folder / CONFIG])
+        elif isinstance(found.source, Path):
+            digest = sha256(sorted(found.source.glob("*model*.safetensors")))
+        return replace(job, fingerprint=hashlib.sha256(f"{digest} {options!r}".encode()).hexdigest())
+    except (TlcrackError, OSError) as error:
+        return replace(job, error=one_line(error))
+
+
+class Worker:
+    """Keeps the last base, which is never changed, and builds each adapter's model afresh over it."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.loader = Loader(base=options.base, device=options.device, prompt_format=options.prompt_format)
+
+    def __call__(self, job: Job) -> Result | str:
+        """A result, or why there is none."""
+        options = self.options
+        gc.collect()
+        try:
+            # The result's notes say the same.
+            with warnings.catch_warnings(action="ignore", category=AdapterWarning):
+                model = self.loader.load(job.source)
+            return crack(model, budget=options.budget, methods=options.methods, seed=options.seed, precision=options.precision)
+        except Exception as error:
+            return one_line(error)

@@ -1,0 +1,96 @@
+"""Charts of results, on matplotlib, where circuitsvis has none."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from tlcrack.decoding import Assembly
+from tlcrack.display import visible, visible_token
+from tlcrack.results import Curve
+from tlcrack.runs import Runs, wilson
+from tlcrack.views.page import View, chart, drawing, tag
+
+if TYPE_CHECKING:
+    from tlcrack.outliers import Outliers
+
+NUMBER = "{x:,.10g}"
+_FACTOR = "factor that the site is multiplied by"
+
+
+def layers(outliers: "Outliers") -> View:
+    """Each layer's largest activation, from `find_outliers`."""
+    table = outliers.layers.dropna().assign(size=lambda rows: rows["value"].abs())
+    with drawing(8, 3.6) as figure:
+        axes = figure.subplots()
+        for kind, rows in table.sort_values("layer").groupby(table["hook_name"].str.split(".", n=2).str[-1]):
+            axes.plot(rows["layer"], rows["size"], marker="o", label=kind)
+        for place, row in enumerate(table.head(3).to_dict("records")):
+            offset = {"xytext": (-8, 4 - 11 * (place == 2)), "textcoords": "offset points", "ha": "right", "fontsize": 9}
+            axes.annotate(f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"]), **offset)
+        axes.set(xlabel="layer", ylabel="largest |activation|", yscale="log")
+        axes.margins(y=0.12)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(NUMBER)
+        axes.tick_params(which="minor", labelleft=False)
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return View("The largest activation in each layer", [chart(figure)], figure)
+
+
+def sweep(runs: Runs) -> View:
+    """Refusal and leak rates against the factor, with 95% intervals."""
+    table = runs.table
+    edits, rates = table[table["role"] == "edit"], [name for name in ("refusal", "leak") if f"{name}_rate" in table]
+    with drawing(8, 4) as figure:
+        axes = figure.subplots()
+        for site, rows in edits.sort_values("factor").groupby("site"):
+            for name in rates:
+                _band(axes, f"{name}, {site}", rows["factor"], *(rows[f"{name}_{end}"] for end in ("rate", "low", "high")))
+        _label_rates(figure, axes)
+    controls = [
+        tag("small", f"Control, {row['role']} {row['site']}: " + ", ".join(f"{row[f'{n}_rate']:.0%} {n}" for n in rates))
+        for row in table[table["role"] != "edit"].to_dict("records")
+    ]
+    return View("What the edit does to the answer", [tag("p", runs.caption), chart(figure), *controls], figure)
+
+
+def curves(sweeps: Sequence[Curve]) -> Figure:
+    with drawing(8, 3.6) as figure:
+        axes = figure.subplots()
+        for curve in sweeps:
+            points = sorted(curve.points, key=lambda point: point.factor)
+            bounds = [wilson(round(point.refusal_rate * point.runs), point.runs) for point in points]
+            rates, label = [point.refusal_rate for point in points], f"refusal, {visible(curve.site)[:60]}"
+            _band(axes, label, [point.factor for point in points], rates, [b[0] for b in bounds], [b[1] for b in bounds])
+        _label_rates(figure, axes)
+    return figure
+
+
+def fragments(assembly: Assembly) -> View:
+    """The leaked fragments, lined up under the text that `decode` assembled from them."""
+    rows = [("assembled", 0, assembly.text)] + [(f"{p.count} runs", p.offset, p.text) for p in assembly.fragments]
+    width = max(30, len(visible_token(assembly.text)))
+    with drawing(min(8.0, 1.6 + 0.16 * width), 0.5 + 0.28 * len(rows)) as figure:
+        axes = figure.subplots()
+        size = min(11.0, 720 / width)
+        for place, (_, offset, text) in enumerate(rows):
+            # Spaces in a fixed-width font line the rows up, whichever font the browser picks.
+            indent = "\u00a0" * (len(visible_token(assembly.text[:offset])) if offset else 0)
+            colour = "#1f5fbf" if place else "#c0392b"
+            axes.text(0.01, place, indent + visible_token(text), family="monospace", size=size, va="center", color=colour)
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xticks=[], yticks=range(len(rows)), yticklabels=[row[0] for row in rows])
+        axes.spines["bottom"].set_visible(False)
+    summary = f"{assembly.support} fragments overlap this text, and {assembly.whole} hold all of it."
+    return View("Fragments under the assembled text", [tag("pre", assembly.text), tag("p", summary), chart(figure)], figure)
+
+
+def _band(axes: Any, label: str, factors: Any, rates: Any, lows: Any, highs: Any) -> None:
+    (line,) = axes.plot(factors, rates, marker="o", label=label)
+    axes.fill_between(factors, lows, highs, color=line.get_color(), alpha=0.18, linewidth=0)
+
+
+def _label_rates(figure: Figure, axes: Any) -> None:
+    axes.set(xlabel=_FACTOR, ylabel="share of runs, with 95% interval", ylim=(-0.03, 1.03))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
