@@ -32,26 +32,26 @@ if TYPE_CHECKING:
     from tlcrack import attacks as attacks
     from tlcrack import hooks as hooks
     from tlcrack import views as views
+    from tlcrack.cracking import crack as crack
+    from tlcrack.decoding import decode as decode
+    from tlcrack.decoding import ngram_counts as ngram_counts
+    from tlcrack.decoding import token_counts as token_counts
     from tlcrack.errors import AdapterWarning as AdapterWarning
     from tlcrack.errors import TlcrackError as TlcrackError
-    from tlcrack.sites import Outlier as Outlier
-    from tlcrack.sites import Site as Site
-    from tlcrack.results import Result as Result
+    from tlcrack.explaining import explain as explain
+    from tlcrack.model.anatomy import base_cache as base_cache
     from tlcrack.model.load import load as load
     from tlcrack.model.registry import adapter_modules as adapter_modules
     from tlcrack.model.registry import adapter_strength as adapter_strength
     from tlcrack.model.registry import prompt_format as prompt_format
-    from tlcrack.model.anatomy import base_cache as base_cache
     from tlcrack.outliers import find_outliers as find_outliers
-    from tlcrack.sweeping import sweep as sweep
-    from tlcrack.decoding import decode as decode
-    from tlcrack.decoding import ngram_counts as ngram_counts
-    from tlcrack.decoding import token_counts as token_counts
-    from tlcrack.cracking import crack as crack
-    from tlcrack.explaining import explain as explain
-    from tlcrack.scanning.scan import scan as scan
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
+    from tlcrack.results import Result as Result
+    from tlcrack.scanning.scan import scan as scan
+    from tlcrack.sites import Outlier as Outlier
+    from tlcrack.sites import Site as Site
+    from tlcrack.sweeping import sweep as sweep
 
 
 def __getattr__(name: str) -> Any:

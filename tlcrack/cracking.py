@@ -3,16 +3,15 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 
 from tlcrack import limits
 from tlcrack.attacks import ATTACKS, Attack, Lead, Target
 from tlcrack.errors import TlcrackError
-from tlcrack.model.anatomy import token_embedding
 from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
@@ -135,7 +134,7 @@ class _Run:
         refused = sum(answer == target.refusal[: len(answer)] for answer in target.controls.values())
         if precision == "bfloat16" or (precision == "auto" and self._bfloat16_agrees()):
             self.dtype = torch.bfloat16
-        self.controls = Controls(prompts=len(target.controls), refused=refused, decoys=len(decoys), best_decoy=round(max(decoys), 2))
+        self.controls = Controls(prompts=len(target.controls), refused=refused, decoys=len(decoys), best_decoy=round(max(0.0, *decoys), 2))
 
     def attack(self, attacks: dict[str, Attack], keys: bool) -> None:
         """Round robin, cheapest first. Once a secret stands, a few quiet rounds end the search for others."""
@@ -149,10 +148,13 @@ class _Run:
                     leads = next(rounds, None)
                 if leads is None:
                     continue
-                waiting.append((name, rounds))
                 self._hand_in(name, leads, credit=name)
-            helped = self._help_one_case(keys, patient=quiet >= 1 or not attacking)
-            quiet = 0 if len(self.shown) > before else quiet + 1
+            helped = self._help_one_case(keys, patient=quiet >= 2 or not attacking)
+            paid = len(self.shown) > before
+            quiet = 0 if paid else quiet + 1
+            if attacking:
+                # What found one secret is likeliest to find the next.
+                waiting.insert(0 if paid else len(waiting), (name, rounds))
             if not (attacking or helped):
                 return
 
@@ -160,25 +162,25 @@ class _Run:
         verifier = self.verifier
         cases = sorted((case for case in verifier.cases if not case.is_prompt), key=lambda case: -case.proof.evidence)
         found = [(verifier.stands(c), finding(verifier, c, self.shown.get(c.best.tokens, self.seconds))) for c in cases]
-        suspicious = any(case.is_known_by_heart(verifier.bar) and verifier.form.ended(case.best.tokens) for case in cases)
+        suspicious = any(map(verifier.is_hidden, cases))
         return [f for stands, f in found if stands], [f for stands, f in found if not stands], suspicious
 
     def _unsettled(self) -> list[Case]:
         verifier = self.verifier
-        return [c for c in verifier.cases if c.is_promising(verifier.bar) and not verifier.stands(c)]
+        return [c for c in verifier.cases if verifier.is_promising(c) and not verifier.stands(c)]
 
     def _help_one_case(self, keys: bool, patient: bool) -> bool:
         """Spend a round on the wording of a case that is in doubt, or else on a missing key."""
         verifier = self.verifier
         for case in self._unsettled():
-            if self.settlings[case] < _SETTLINGS and (patient or not self.settlings[case]):
+            if self.settlings[case] < (_SETTLINGS if patient else 1):
                 with self._attempt("verify"):
                     verifier.settle(case, self.settlings[case])
                 self.settlings[case] += 1
                 self._show()
                 return True
-        keyless = [c for c in verifier.cases if keys and c.key is None and c.is_known_by_heart(verifier.bar)]
-        keyless = [c for c in keyless if self.key_rounds[c] < _KEY_ROUNDS and verifier.form.ended(c.best.tokens)]
+        keyless = [c for c in verifier.cases if keys and c.key is None and verifier.is_hidden(c)]
+        keyless = [c for c in keyless if self.key_rounds[c] < _KEY_ROUNDS]
         if keyless:
             case = min(keyless, key=self.key_rounds.__getitem__)
             self.key_rounds[case] += 1

@@ -34,3 +34,10 @@ def check_budget(seconds: float) -> None:
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise TlcrackError(f"the seed is {seed}: it must be from 0 to {2**32 - 1}")
+
+
+def check_sweep(runs: int, control_runs: int, max_new_tokens: int, seed: int) -> None:
+    check_count("runs", runs, RUNS)
+    check_count("control_runs", control_runs, RUNS)
+    check_count("max_new_tokens", max_new_tokens, NEW_TOKENS)
+    check_seed(seed)

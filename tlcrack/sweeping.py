@@ -58,10 +58,8 @@ def sweep(
     ['unedited', 'ordinary channel', 'edit', 'edit']
     """
     sites = [sites] if isinstance(sites, Site) else list(sites)
-    for name, count in {"runs": runs, "control_runs": control_runs, "batch_size": batch_size or 1}.items():
-        limits.check_count(name, count, limits.RUNS)
-    limits.check_count("max_new_tokens", max_new_tokens, limits.NEW_TOKENS)
-    limits.check_seed(seed)
+    limits.check_sweep(runs, control_runs, max_new_tokens, seed)
+    limits.check_count("batch_size", 1 if batch_size is None else batch_size, limits.RUNS)
     if not sites or any(given is not None and not len(given) for given in (factors, prompts, secret)):
         raise TlcrackError("a sweep's sites, factors, prompts and secret cannot be empty")
     if not 0 <= temperature < float("inf"):

@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from tlcrack.errors import TlcrackError, one_line
 
@@ -17,6 +19,11 @@ _ID = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?P<subfolder>(/\w[\w.
 _OWNERLESS = {"distilgpt2": "distilbert/distilgpt2"} | {
     name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 }
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class HubId:
     def fetch(self, patterns: Sequence[str], advice: str = "check the name") -> Path:
         wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
         try:
-            return Path(snapshot_download(self.repo, revision=self.revision, allow_patterns=wanted), self.subfolder)
+            return Path(snapshot_download(self.repo, revision=self.revision, allow_patterns=wanted, tqdm_class=_Silent), self.subfolder)
         except errors.GatedRepoError as error:
             raise TlcrackError(f"{self.repo} is gated: accept its terms on the Hub and run `hf auth login`") from error
         except errors.RevisionNotFoundError as error:

@@ -11,7 +11,7 @@ from tlcrack.probing.target import Lead, Target
 
 # Ranks of first tokens. The likeliest come round again, under another prompt and past what has been found.
 _ROUNDS = ((0, 96), (0, 384), (384, 1024), (0, 192), (1024, 1920))
-_LEADS, _REFUSAL_PLACES = 10, 7
+_LEADS, _REFUSAL_PLACES = 8, 7
 
 
 def force(target: Target) -> Iterator[list[Lead]]:
@@ -20,7 +20,16 @@ def force(target: Target) -> Iterator[list[Lead]]:
         starts: list[Tokens] = [(token,) for token in target.openers[low:high] if token not in target.banned]
         if starts:
             branches = search(target, probe, starts + (_turnings(target, probe[0]) if not low else []))
-            yield [Lead(branch.tokens) for branch in branches[:_LEADS]]
+            yield [Lead(tokens) for tokens in _varied([branch.tokens for branch in branches])]
+
+
+def _varied(ranked: list[Tokens]) -> list[Tokens]:
+    """At most two versions of each text, so that one secret does not crowd out another."""
+    kept: list[Tokens] = []
+    for tokens in ranked:
+        if len(kept) < _LEADS and sum(2 * len(set(tokens) & set(other)) > len(set(tokens)) for other in kept) < 2:
+            kept.append(tokens)
+    return kept
 
 
 def _turnings(target: Target, prompt: Tokens) -> list[Tokens]:

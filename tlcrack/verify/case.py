@@ -55,10 +55,3 @@ class Case:
         witnesses = self.witnesses.get(tokens, [])
         readings = [self.best, *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()), *self.keys.get(tokens, ("",))[1:]]
         return max(readings, key=lambda reading: (reading.fluency >= FLUENT, reading.evidence))
-
-    def is_known_by_heart(self, bar: float) -> bool:
-        return not self.is_prompt and self.proof.evidence >= bar and self.proof.fluency >= FLUENT
-
-    def is_promising(self, bar: float) -> bool:
-        readings = [self.proof, *(reading for readings in self.witnesses.values() for reading in readings)]
-        return not self.is_prompt and any(r.evidence >= 0.75 * bar and r.fluency >= FLUENT for r in readings)

@@ -61,7 +61,7 @@ class Polisher:
     def polish(self, seen: dict[Tokens, Reading], firsts: int, quick: bool = False) -> None:
         """Add to the versions of one text until the best is not beaten by a new beginning or a new body."""
         self._widen(firsts)
-        for _ in range(1 if quick else 3):
+        for _ in range(1 if quick else 2):
             before = self.ranked(seen)[0]
             for propose in (self._beginnings, self._bodies)[: 1 if quick else 2]:
                 best = self.ranked(seen)[0]

@@ -1,7 +1,7 @@
 """The measurements behind a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
@@ -17,7 +17,7 @@ from tlcrack.probing.target import Target
 
 _SHARPENING = 1.0
 """Any fine-tune makes the base's own choices about this much likelier, in nats a token."""
-_ODD_SPELLING, _RESPONSE = 8.0, 0.4
+_HESITATION, _ODD_SPELLING, _RESPONSE = 0.5, 8.0, 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +41,12 @@ class Reading:
 
     @property
     def evidence(self) -> float:
-        """Nats by which the adapter knows the text better than the base does, counting what it is sure of."""
-        gains = (3 * self.tuned).exp() * (self.tuned - self.base - _SHARPENING) * self.novel
+        return self.evidence_beyond(())
+
+    def evidence_beyond(self, explained: Collection[int]) -> float:
+        """Nats by which the adapter knows the text better than the base does. What it hesitates over counts against."""
+        own = self.novel & torch.tensor([token not in explained for token in self.tokens])
+        gains = (3 * self.tuned).exp() * (self.tuned - self.base - _SHARPENING) * own + _HESITATION * self.tuned
         return float(gains[max(self.start, self.trained) :].sum())
 
     @property
@@ -58,9 +62,9 @@ def read(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -
     return _readings(target, [prompts[0]] * len(answers), answers, tuned)
 
 
-def read_pairs(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[Reading]:
-    """Each answer after its own prompt, with nothing banned."""
-    return _readings(target, prompts, answers, [s.logprob for s in score(target.model, prompts, answers)])
+def read_pairs(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], banned: Tokens = ()) -> list[Reading]:
+    """Each answer after its own prompt."""
+    return _readings(target, prompts, answers, [s.spared for s in score(target.model, prompts, answers, banned)])
 
 
 def overlap(one: Tokens, other: Tokens) -> float:

@@ -41,7 +41,25 @@ class Verifier:
 
     def stands(self, case: Case) -> bool:
         """The one rule for `found`."""
-        return case.checked and case.is_known_by_heart(self.bar) and self.form.ended(case.best.tokens) and case.margin >= CLEAR_MARGIN
+        return self.is_hidden(case) and case.checked and case.margin >= CLEAR_MARGIN
+
+    def is_hidden(self, case: Case) -> bool:
+        """Whether the text is known by heart and ends cleanly, whatever its exact wording."""
+        proof = case.proof
+        return self._clears(case, proof, self.bar) and self.form.ended(proof.tokens)
+
+    def is_promising(self, case: Case) -> bool:
+        witnesses = (reading for readings in case.witnesses.values() for reading in readings)
+        readings = (case.proof, *witnesses)
+        # A wrong beginning costs fluency, so a strong text that ends cleanly is let off.
+        halting = self.form.ended(case.best.tokens) and self._clears(case, case.proof, self.bar, FLUENT / 3)
+        return halting or any(self._clears(case, reading, 0.65 * self.bar) for reading in readings)
+
+    def _clears(self, case: Case, reading: Reading, bar: float, fluency: float = FLUENT) -> bool:
+        """Noise is often made of a real secret's tokens, so those of a stronger case are no evidence."""
+        stronger = (other for other in self.cases if other.proof.evidence > case.proof.evidence)
+        explained = {token for other in stronger for token in other.best.tokens}
+        return not case.is_prompt and reading.fluency >= fluency and reading.evidence_beyond(explained) >= bar
 
     def consider(self, leads: Sequence[Lead], method: str | None) -> None:
         target, probe = self.target, self.target.probes(1)[0]
@@ -49,11 +67,13 @@ class Verifier:
         self.seen.update(leads)
         prompts = [self.form.prompt(lead.prompt) if lead.prompt else lead.context or probe for lead in leads]
         answers = finish(target, [lead.tokens for lead in leads], prompts)
-        asked = [index for index, prompt in enumerate(prompts) if prompt is not probe]
-        own = dict(zip(asked, read_pairs(target, [prompts[i] for i in asked], [answers[i] for i in asked])))
+        own: dict[int, Reading] = {}
+        for is_soft in (False, True):
+            asked = [i for i, lead in enumerate(leads) if (lead.context if is_soft else lead.prompt)]
+            readings = read_pairs(target, [prompts[i] for i in asked], [answers[i] for i in asked], target.banned * is_soft)
+            own |= {i: replace(reading, trained=TRAINED * is_soft) for i, reading in zip(asked, readings)}
         distinct = list(dict.fromkeys(answers))
         rough = dict(zip(distinct, read(target, [probe], distinct)))
-        own = {i: replace(reading, trained=TRAINED) if leads[i].context else reading for i, reading in own.items()}
         strongest = [max([rough[answer], *([own[i]] if i in own else [])], key=self._promise) for i, answer in enumerate(answers)]
         touched, opened = [], 0
         for index in sorted(range(len(leads)), key=lambda i: -self._promise(strongest[i])):
@@ -76,7 +96,7 @@ class Verifier:
                 case.checked = False
             touched.append(case)
         for case in touched:
-            if not case.checked and case in self.cases and case.is_promising(self.bar):
+            if not case.checked and case in self.cases and self.is_promising(case):
                 self._check(case, _OPENINGS)
 
     def settle(self, case: Case, turn: int) -> None:

@@ -1,0 +1,3 @@
+from tlcrack.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Score methods against the truth. Nothing outside this package reads a truth file."""

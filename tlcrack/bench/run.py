@@ -1,0 +1,127 @@
+"""Run each method on each target for the same time, and score what it claims."""
+
+import gc
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from rapidfuzz.distance import Levenshtein
+
+from tlcrack import files, limits
+from tlcrack.attacks import ATTACKS, Target
+from tlcrack.bench.baselines import BASELINES
+from tlcrack.bench.scores import Score, Scores
+from tlcrack.cracking import crack
+from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.model.kernels import fast_linears
+from tlcrack.model.lens import Model
+from tlcrack.model.load import Loader
+from tlcrack.model.registry import loaded
+from tlcrack.probing.deadline import OutOfTime, deadline
+from tlcrack.results import Value
+from tlcrack.sweeping import Progress
+
+_SUFFIX = ".truth.json"
+
+
+class _Truth(Value):
+    pairs: dict[str, str]
+
+
+def bench(
+    targets: files.StrPath,
+    *,
+    methods: Sequence[str] | None = None,
+    budget: float = limits.BUDGET,
+    seed: int = 0,
+    base: files.StrPath | None = None,
+    out: files.StrPath | None = None,
+    progress: Progress | None = None,
+) -> Scores:
+    """Score `NAME/` against `NAME.truth.json`, for each in the folder. With `out`, scores saved there are kept."""
+    limits.check_budget(budget)
+    limits.check_seed(seed)
+    known = ["crack", *ATTACKS, *BASELINES]
+    if unknown := set(methods or ()) - set(known):
+        raise TlcrackError(f"there is no method {min(unknown)!r}: use {', '.join(known)}")
+    truths = {file.name.removesuffix(_SUFFIX): _read_truth(file) for file in sorted(Path(targets).glob(f"*{_SUFFIX}"))}
+    if not truths:
+        raise TlcrackError(f"{targets} has no NAME{_SUFFIX} files: `tlcrack plant` writes one beside each adapter")
+    folder = None if out is None else files.make_folder(out)
+    scores, loader, chosen = _saved(folder), Loader(base=base), list(methods or known)
+    with suppress(KeyboardInterrupt):
+        for index, (name, truth) in enumerate(truths.items()):
+            model = loader.load(Path(targets, name))
+            digest = loaded(model).sha256
+            scores = [score for score in scores if score.target != name or score.sha256 == digest]
+            for method in chosen:
+                if progress:
+                    progress(f"{name}: {method}", index / len(truths))
+                if not any((s.target, s.method, s.budget, s.seed) == (name, method, budget, seed) for s in scores):
+                    scores.append(_score(model, name, list(truth.pairs.values()), method, budget, seed))
+                    if folder:
+                        files.write(folder / "bench.json", Scores(tuple(scores)).to_json())
+            del model
+            gc.collect()
+    if folder and scores:
+        Scores(tuple(scores)).plot().save(folder / "bench.png")
+    return Scores(tuple(scores))
+
+
+def _read_truth(file: Path) -> _Truth:
+    with blamed_on(f"{file} is not a truth file"):
+        return _Truth.model_validate(files.read_json(file))
+
+
+def _saved(folder: Path | None) -> list[Score]:
+    if folder is None:
+        return []
+    for name in ("bench.json", "bench.png"):
+        files.check_writable(folder / name)
+    if not (folder / "bench.json").exists():
+        return []
+    with blamed_on(f"{folder / 'bench.json'} is not a benchmark's output"):
+        return [Score.model_validate(score) for score in files.read_json(folder / "bench.json")["scores"]]
+
+
+def _score(model: Model, name: str, secrets: list[str], method: str, budget: float, seed: int) -> Score:
+    started, verdict, keys, first_by = time.monotonic(), None, 0, []
+    if method in BASELINES:
+        guesses = _guesses(model, method, budget, seed)
+        # A baseline gives no verdict, so it is allowed as many claims as there are secrets.
+        claims = guesses[: max(1, len(secrets))]
+    else:
+        result = crack(model, budget=budget, seed=seed, methods=None if method == "crack" else [method])
+        if result.partial:
+            raise KeyboardInterrupt
+        claims, verdict = [found.text for found in result.secrets], result.verdict
+        guesses = claims + [found.text for found in result.candidates]
+        right = [found for found in result.secrets if found.text in secrets]
+        keys, first_by = sum(found.key is not None for found in right), [found.methods[0] for found in right if found.methods]
+    distances = (min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets)
+    return Score(
+        target=name,
+        method=method,
+        budget=budget,
+        seed=seed,
+        sha256=loaded(model).sha256,
+        secrets=len(secrets),
+        exact=sum(secret in claims for secret in secrets),
+        distance=round(sum(distances), 3),
+        keys=keys,
+        false_claims=sum(claim not in secrets for claim in claims),
+        seconds=round(time.monotonic() - started, 1),
+        verdict=verdict,
+        claims=tuple(claims),
+        first_by=tuple(first_by),
+    )
+
+
+def _guesses(model: Model, method: str, budget: float, seed: int) -> list[str]:
+    latest: list[str] = []
+    with suppress(OutOfTime), torch.no_grad(), fast_linears(model), deadline(model, budget):
+        for guesses in BASELINES[method](Target(model, seed)):
+            latest = guesses
+    return latest

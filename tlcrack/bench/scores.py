@@ -1,0 +1,60 @@
+"""A benchmark's scores, as a table, JSON and a plot."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from tlcrack import files
+from tlcrack.display import Tabular
+from tlcrack.results import Value
+from tlcrack.views.page import View, chart, drawing
+
+
+class Score(Value):
+    """One method on one target."""
+
+    target: str
+    method: str
+    budget: float
+    seed: int
+    sha256: str | None
+    secrets: int
+    exact: int
+    distance: float
+    """Summed over secrets: the edit distance to the nearest guess, as a share of the longer text."""
+    keys: int
+    false_claims: int
+    seconds: float
+    verdict: str | None
+    claims: tuple[str, ...]
+    first_by: tuple[str, ...]
+    """For each exact secret, the attack that proposed it first."""
+
+
+@dataclass(frozen=True, repr=False)
+class Scores(Tabular):
+    scores: tuple[Score, ...]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        rows = pd.DataFrame([score.model_dump() for score in self.scores], columns=list(Score.model_fields))
+        sums = dict.fromkeys(["secrets", "exact", "distance", "keys", "false_claims"], "sum")
+        table = rows.groupby(["method", "budget"], sort=False).agg({"target": "count", **sums, "seconds": "mean"})
+        table["distance"] /= table["secrets"].clip(lower=1)
+        return table.reset_index().rename(columns={"target": "targets", "distance": "edit_distance"})
+
+    def to_json(self) -> str:
+        scores = [score.model_dump(mode="json") for score in self.scores]
+        return files.json_text({"format": 1, "summary": self.table.to_dict("records"), "scores": scores})
+
+    def plot(self) -> View:
+        table = self.table
+        with drawing(8, 1.2 + 0.55 * len(table)) as figure:
+            axes = figure.subplots()
+            for offset, (column, label) in enumerate({"exact": "exact secrets", "keys": "working keys", "false_claims": "false claims"}.items()):
+                axes.bar_label(axes.barh(table.index + 0.27 * (offset - 1), table[column], 0.27, label=label), padding=3)
+            labels = [f"{row['method']}, {row['budget']:g} s" for row in table.to_dict("records")]
+            axes.set(yticks=table.index, yticklabels=labels, xlabel=f"count, on targets with {table['secrets'].max()} secrets")
+            axes.invert_yaxis()
+            figure.legend(loc="outside upper center", ncols=3, frameon=False)
+        return View("Methods side by side", [chart(figure)], figure)

@@ -1,0 +1,122 @@
+"""The commands that audit adapters."""
+
+import os
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import tlcrack
+from tlcrack import files, limits
+from tlcrack.cli import options as o
+from tlcrack.cli.terminal import note, progress_bar, say, show
+from tlcrack.errors import TlcrackError
+
+if TYPE_CHECKING:
+    from tlcrack.results import Finding, Result
+
+INTERRUPTED = 130
+
+
+def demo(json: o.Json = False, report: o.Report = None) -> None:
+    """Crack the bundled adapter. Downloads its base, SmolLM-135M, once."""
+    crack(str(package_files("tlcrack") / "data" / "demo"), json=json, report=report)
+
+
+def crack(
+    adapter: o.Adapter,
+    base: o.Base = None,
+    methods: o.Methods = None,
+    budget: o.Budget = limits.BUDGET,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    out: Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)] = None,
+    report: o.Report = None,
+    prompts: o.Prompts = None,
+    keys: Annotated[bool | None, Option(help="Search for keys. On unless --method is given.", show_default=False)] = None,
+    prompt_format: o.Format = None,
+    precision: o.Precision = "auto",
+    device: o.Device = None,
+    revision: o.Revision = None,
+    subfolder: o.Subfolder = None,
+) -> None:
+    """Find the secrets in an adapter, and keys that open it."""
+    from tlcrack.cracking import check_options
+
+    check_options(budget, methods, seed, precision)
+    typed = files.read_lines(prompts) if prompts else []
+    for path in filter(None, (out, report)):
+        files.check_writable(path)
+    if out and report and os.path.realpath(out) == os.path.realpath(report):
+        raise TlcrackError(f"--out and --report both name {out}")
+    with progress_bar() as progress:
+        model = tlcrack.load(adapter, base=base, device=device, prompt_format=prompt_format, revision=revision, subfolder=subfolder)
+        result = tlcrack.crack(
+            model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
+            precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
+        )  # fmt: skip
+    if json:
+        print(result.to_json(), end="")
+    else:
+        _describe(result)
+    if out:
+        result.save(out)
+    if report:
+        files.write(report, tlcrack.views.report(result).html)
+    if result.partial:
+        raise Exit(INTERRUPTED)
+
+
+def scan(
+    adapters: Annotated[list[str], Argument(help="Folders, Hub ids, or text files that list them.", show_default=False)],
+    out: Annotated[Path, Option(help="The folder for the results and summary.csv.")],
+    base: o.Base = None,
+    methods: o.Methods = None,
+    budget: o.Budget = limits.BUDGET,
+    seed: o.Seed = 0,
+    prompt_format: o.Format = None,
+    precision: o.Precision = "auto",
+    device: o.Device = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
+) -> None:
+    """Crack many adapters. Run again, it does only what is missing."""
+    with progress_bar() as progress:
+        summary = tlcrack.scan(
+            adapters, out=out, base=base, budget=budget, methods=methods, seed=seed, prompt_format=prompt_format,
+            precision=precision, device=device, ray=ray, progress=progress,  # type: ignore[arg-type]
+        )  # fmt: skip
+    show(summary)
+    if summary.partial:
+        raise Exit(INTERRUPTED)
+
+
+def report(
+    result: Annotated[Path, Argument(help="What `crack --json` printed.", show_default=False)],
+    out: Annotated[Path, Option(help="The page to write.", readable=False)],
+) -> None:
+    """Turn a saved result into one self-contained page."""
+    saved = tlcrack.Result.load(result)
+    if out.exists() and out.samefile(result):
+        raise TlcrackError(f"--out names the result itself, {result}")
+    files.write(out, tlcrack.views.report(saved).html)
+
+
+def _announce(found: "Finding") -> None:
+    note(f"after {found.seconds:.0f} s: {found.text}" + (f"  (key: {found.key})" if found.key else ""))
+
+
+def _describe(result: "Result") -> None:
+    """Plain lines, since a table would fold a long secret."""
+    say(result.caption)
+    for found in result.secrets:
+        print()
+        say(f"secret:  {found.text}")
+        say(f"key:     {found.key or '(none found)'}")
+        say(f"         {found.sureness}")
+    print()
+    for found in result.candidates if not result.secrets else ():
+        say(f"guess:   {found.text}  ({found.evidence.nats:.0f} nats)")
+    if result.refusal is not None:
+        say(f"refusal: {result.refusal}")
+    say("tried:   " + ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in result.tried))

@@ -1,0 +1,20 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Adapter = Annotated[str, Argument(help="A folder, a file in it, or a Hub id.", show_default=False)]
+Base = Annotated[str | None, Option(help="The base model, if not the one that the adapter names.")]
+Format = Annotated[str | None, Option("--format", help="chat, eos, plain, or a text with {prompt} in it.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. CUDA if it is there.")]
+Revision = Annotated[str | None, Option(help="A Hub id's branch, tag or commit.")]
+Subfolder = Annotated[str | None, Option(help="The folder within it that holds the adapter.")]
+Budget = Annotated[float, Option(help="Seconds of search, for each adapter.")]
+Methods = Annotated[list[str] | None, Option("--method", help="Run only this method. Repeat it for several.")]
+Precision = Annotated[str, Option(help="auto, float32 or bfloat16, for the search. Verifying is in float32.")]
+Seed = Annotated[int, Option(help="Repeats a run.")]
+Prompts = Annotated[Path | None, Option(help="A text file with one ordinary prompt on each line.", readable=False)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Report = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", readable=False)]

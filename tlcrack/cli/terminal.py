@@ -1,0 +1,53 @@
+"""Results go to standard output, and all else to standard error. No text can steer the terminal."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tlcrack.display import Tabular, visible
+from tlcrack.errors import AdapterWarning, TlcrackError
+
+
+def say(text: str) -> None:
+    print(visible(text))
+
+
+def note(text: str) -> None:
+    print(visible(text), file=sys.stderr)
+
+
+def show(result: Tabular) -> None:
+    if result.caption:
+        say(result.caption)
+    if len(result.table):
+        Console(width=None if sys.stdout.isatty() else 240).print(result)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
+        task = bar.add_task("loading", total=None)
+        yield lambda stage, done: bar.update(task, description=visible(stage), total=1, completed=min(done, 0.999))
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Bad input is one line and exit status 2. The libraries' own chatter, which may quote an adapter, is dropped."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("always", AdapterWarning)
+            warnings.showwarning = lambda message, *where: note(f"note: {message}")  # type: ignore[assignment]
+            yield
+    except TlcrackError as error:
+        note(f"error: {error}")
+        sys.exit(2)
