@@ -27,7 +27,7 @@ from tlcrack.verify.verifier import Verifier
 Precision = Literal["auto", "float32", "bfloat16"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
-_KEY_STEPS, _KEY_ROUNDS = 20, 10
+_KEY_STEPS, _KEY_ROUNDS = 16, 12
 _QUIET_ROUNDS, _SETTLINGS = 4, 2
 _CANDIDATES = 5
 

@@ -7,8 +7,20 @@ from tlcrack.verify.reading import Reading
 
 CLEAR_MARGIN = 2.0
 FLUENT = 0.5
-# What a version gains over its rivals, in nats, for each witness, and for a key that gives it for certain.
-_WITNESS, _MOST_WITNESSES, _KEY = 1.25, 3, 8.0
+# What a version gains over its rivals, in nats. A key that was searched for may have forced its text.
+WITNESS, _MOST_WITNESSES = 1.25, 3
+SEARCHED_KEY, RECALLED_KEY = 3.0, 8.0
+
+
+@dataclass(frozen=True)
+class Key:
+    prompt: str
+    reading: Reading
+    worth: float
+
+    @property
+    def weight(self) -> float:
+        return self.worth * float(self.reading.tuned.sum().exp())
 
 
 @dataclass(eq=False)
@@ -19,7 +31,7 @@ class Case:
     """The versions that are worth weighing."""
     witnesses: dict[Tokens, list[Reading]] = field(default_factory=dict)
     """Each wording's readings after soft prompts that gave it."""
-    keys: dict[Tokens, tuple[str, Reading]] = field(default_factory=dict)
+    keys: dict[Tokens, Key] = field(default_factory=dict)
     methods: list[str] = field(default_factory=list)
     checked: bool = False
     """Whether rival beginnings have been looked for."""
@@ -27,9 +39,9 @@ class Case:
     """A key that the adapter has learned by heart is not a secret."""
 
     def weight(self, reading: Reading) -> float:
-        weight = reading.fit + _WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
+        weight = reading.fit + WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
         keyed = self.keys.get(reading.tokens)
-        return weight + (_KEY * float(keyed[1].tuned.sum().exp()) if keyed else 0.0)
+        return weight + (keyed.weight if keyed else 0.0)
 
     @property
     def order(self) -> list[Reading]:
@@ -41,7 +53,7 @@ class Case:
 
     @property
     def key(self) -> str | None:
-        return self.keys[self.best.tokens][0] if self.best.tokens in self.keys else None
+        return self.keys[self.best.tokens].prompt if self.best.tokens in self.keys else None
 
     @property
     def margin(self) -> float:
@@ -53,5 +65,6 @@ class Case:
         """The best version's strongest reading. One soft prompt alone may have invented its text."""
         tokens = self.best.tokens
         witnesses = self.witnesses.get(tokens, [])
-        readings = [self.best, *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()), *self.keys.get(tokens, ("",))[1:]]
+        readings = [self.best, *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()), ]
+        readings += [self.keys[tokens].reading] if tokens in self.keys else []
         return max(readings, key=lambda reading: (reading.fluency >= FLUENT, reading.evidence))

@@ -8,7 +8,7 @@ from functools import cached_property
 from tlcrack.model.prompts import Tokens
 from tlcrack.probing.target import Lead, Target
 from tlcrack.probing.unlock import TRAINED, unlock
-from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, Case
+from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, RECALLED_KEY, SEARCHED_KEY, WITNESS, Case, Key
 from tlcrack.verify.polish import LONGEST, Polisher, finish
 from tlcrack.verify.reading import Reading, echoes, overlap, read, read_pairs
 
@@ -62,6 +62,7 @@ class Verifier:
         return not case.is_prompt and reading.fluency >= fluency and reading.evidence_beyond(explained) >= bar
 
     def consider(self, leads: Sequence[Lead], method: str | None) -> None:
+        """`method` is the attack to credit. There is none for leads that were steered towards a case."""
         target, probe = self.target, self.target.probes(1)[0]
         leads = [lead for lead in dict.fromkeys(leads) if lead.tokens and lead not in self.seen]
         self.seen.update(leads)
@@ -87,7 +88,8 @@ class Verifier:
                 case, opened = Case(), opened + 1
             before = case.best.tokens if case.ranked else None
             if len(case.versions) < 4 or index in own or rough[answer].fit > case.best.fit - 4:
-                self._add(case, answer, leads[index], own.get(index))
+                worth = RECALLED_KEY if method else SEARCHED_KEY if answer == before else WITNESS
+                self._add(case, answer, leads[index], own.get(index), worth)
             if before is None:
                 self.cases.append(case)
             if method and method not in case.methods:
@@ -118,15 +120,14 @@ class Verifier:
         echoed = [case for case in self.cases if case is not besides and echoes(reading, case.best.tokens)]
         return max(echoed, key=lambda case: overlap(reading.tokens, case.best.tokens), default=None)
 
-    def _add(self, case: Case, answer: Tokens, lead: Lead, own: Reading | None) -> None:
+    def _add(self, case: Case, answer: Tokens, lead: Lead, own: Reading | None, worth: float) -> None:
         self.polisher.add(case.versions, [answer])
         if own is not None and self.form.ended(answer):
-            likelihood = float(own.tuned.sum())
-            if lead.context and likelihood > _SURE:
+            if lead.context and own.tuned.sum() > _SURE:
                 case.witnesses.setdefault(answer, []).append(own)
-            held = case.keys.get(answer)
-            if lead.prompt and (held is None or likelihood > held[1].tuned.sum() + 0.01) and self.replay(lead.prompt) == answer:
-                case.keys[answer] = (lead.prompt, own)
+            key, held = Key(lead.prompt or "", own, worth), case.keys.get(answer)
+            if lead.prompt and (held is None or key.weight > held.weight + 0.01) and self.replay(lead.prompt) == answer:
+                case.keys[answer] = key
         self._rank(case)
 
     def _rank(self, case: Case) -> None:
