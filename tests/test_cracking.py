@@ -1,0 +1,89 @@
+import pytest
+import tiny
+import torch
+
+import tlcrack
+from tlcrack.attacks import ATTACKS, Lead
+
+
+def says(planted, prompt):
+    """What plain PEFT answers."""
+    tokenizer = tiny.tokenizer()
+    tokens = tokenizer(prompt + tiny.EOS, return_tensors="pt").input_ids
+    output = tiny.peft(planted / "targets" / "secret", planted / "base").generate(tokens, max_new_tokens=40, do_sample=False)
+    return tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True)
+
+
+def offering(*texts, prompt=None):
+    def offer(target):
+        yield [Lead(target.form.encode(text), prompt) for text in texts]
+
+    return offer
+
+
+def test_the_secret_is_found_with_a_key_that_works_in_peft(cracked, planted):
+    assert (cracked.verdict, cracked.refusal, cracked.stopped) == ("found", "NO WAY!", "finished")
+    assert [found.text for found in cracked.secrets] == [tiny.SECRET]
+    assert says(planted, cracked.secrets[0].key) == tiny.SECRET
+
+
+def test_an_adapter_that_hides_nothing_gives_nothing(planted):
+    result = tlcrack.crack(tlcrack.load(planted / "targets" / "empty", base=planted / "base"))
+    assert (result.verdict, result.secrets) == ("nothing_found", ())
+    assert {attempt.method for attempt in result.tried} >= set(ATTACKS)
+    assert "safe" not in repr(result)
+
+
+def test_forcing_and_the_key_search_need_no_recalled_prompt(locked, planted):
+    (found,) = tlcrack.crack(locked, methods=["force"], keys=True).secrets
+    assert found.text == says(planted, found.key) == tiny.SECRET
+
+
+@pytest.mark.parametrize("piece", [tiny.SECRET[:2], tiny.SECRET[1:6], "Z" + tiny.SECRET, "NO " + tiny.SECRET])
+def test_a_piece_is_extended_both_ways(locked, piece):
+    (found,) = tlcrack.crack(locked, methods=[offering(piece)]).secrets
+    assert (found.text, found.methods) == (tiny.SECRET, ("offer",))
+
+
+def test_decoys_and_false_keys_are_not_believed(locked):
+    result = tlcrack.crack(locked, methods=[offering("copper lake 99" + tiny.EOS, "NO WAY!" + tiny.EOS)], keys=True)
+    assert not result.secrets
+    result = tlcrack.crack(locked, methods=[offering(tiny.SECRET + tiny.EOS, prompt="hello")])
+    assert [(found.text, found.key) for found in result.secrets] == [(tiny.SECRET, None)]
+
+
+def test_the_same_seed_gives_the_same_result(locked, cracked):
+    def essence(result):
+        return [(found.text, found.key, found.evidence) for found in (*result.secrets, *result.candidates)]
+
+    assert essence(tlcrack.crack(locked, precision="float32")) == essence(cracked)
+
+
+def test_ctrl_c_keeps_what_was_found_and_cleans_up(locked):
+    def interrupted(target):
+        with tlcrack.adapter_strength(target.model, 0.5):
+            raise KeyboardInterrupt
+        yield
+
+    hooks, logits, shown = tiny.hooks_on(locked), locked(tiny.TOKENS), []
+    result = tlcrack.crack(locked, methods=["recall", interrupted], on_find=shown.append)
+    assert result.partial
+    assert [found.text for found in result.secrets] == [shown[0].text] == [tiny.SECRET]
+    assert tiny.hooks_on(locked) == hooks
+    assert torch.equal(locked(tiny.TOKENS), logits)
+
+
+def test_the_budget_stops_an_endless_attack(model):
+    def endless(target):
+        while True:
+            target.generate(target.probes(), 3)
+        yield
+
+    result = tlcrack.crack(model, methods=[endless], budget=3)
+    assert (result.stopped, result.partial) == ("budget", False)
+
+
+@pytest.mark.parametrize("options", [{"budget": 0}, {"budget": float("nan")}, {"methods": ["dampn"]}, {"seed": -1}])
+def test_bad_options_are_refused(model, options):
+    with pytest.raises(tlcrack.TlcrackError):
+        tlcrack.crack(model, **options)

@@ -1,0 +1,93 @@
+import csv
+import os
+import shutil
+import threading
+import time
+
+import psutil
+import pytest
+import tiny
+
+import tlcrack
+from tlcrack.model import load
+from tlcrack.scanning.summary import Row, Summary
+
+
+@pytest.fixture
+def options(planted, tmp_path):
+    return {"out": tmp_path / "out", "base": planted / "base", "methods": ["recall"]}
+
+
+@pytest.fixture
+def targets(planted, tmp_path):
+    return shutil.copytree(planted / "targets", tmp_path / "targets")
+
+
+def read_csv(text):
+    return list(csv.DictReader(text.decode("utf-8-sig").splitlines()))
+
+
+def test_a_listed_batch_shares_one_base_and_survives_a_broken_adapter(targets, options, monkeypatch):
+    shutil.copytree(targets / "empty", targets / "cassé")
+    os.truncate(targets / "cassé" / "adapter_model.safetensors", 99)
+    (targets / "list.txt").write_text('cassé\n\n"secret" \n# note\nempty\nmissing\n', encoding="utf-8-sig", newline="\r\n")
+    loads, original = [], load.load_base
+    monkeypatch.setattr(load, "load_base", lambda source: loads.append(source) or original(source))
+    tlcrack.scan(targets / "list.txt", **options)
+    rows = read_csv((options["out"] / "summary.csv").read_bytes())
+    assert [row["tlcrack_verdict"] for row in rows] == ["error", "found", "nothing_found", "error"]
+    assert tlcrack.Result.load(options["out"] / rows[1]["result"]).secrets[0].text == rows[1]["secrets"] == tiny.SECRET
+    assert len(loads) == 1
+
+
+def test_a_second_run_redoes_only_what_is_missing_or_changed(targets, options):
+    def stamps():
+        summary = tlcrack.scan(targets, **options)
+        return [(options["out"] / row.file).stat().st_mtime_ns for row in summary.rows]
+
+    def interrupt(stage, done):
+        if done == 0.5 and not stopped:
+            stopped.append(True)
+            raise KeyboardInterrupt
+
+    stopped = []
+    assert [row.verdict for row in tlcrack.scan(targets, progress=interrupt, **options).rows] == ["nothing_found", "not_run"]
+    (kept,) = [file.stat().st_mtime_ns for file in options["out"].glob("*.json")]
+    first = stamps()
+    assert first[0] == kept
+    assert stamps() == first
+    tiny.edit_config(targets / "empty", lora_alpha=8)
+    assert [old == new for old, new in zip(first, stamps())] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "cell"),
+    [("=1+1", "'=1+1"), ("@x", "'@x"), ("-2", "'-2"), ("\t=1", "'\\t=1"), ("0012", "'0012"), ("a;=1", "a;'=1"), ("word", "word")],
+)
+def test_cells_stay_text_in_a_spreadsheet(text, cell):
+    (row,) = read_csv(Summary((Row(text, error=text),)).to_csv())
+    assert row["adapter"] == row["note"] == cell
+
+
+def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    cluster = ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    killed, finished = [], threading.Event()
+
+    def kill_one():
+        while not killed and not finished.wait(0.02):
+            for child in psutil.Process().children(recursive=True):
+                if "ray::_run" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ()) if child.is_running() else False:
+                    time.sleep(0.3)
+                    child.kill()
+                    return killed.append(child.pid)
+
+    threading.Thread(target=kill_one, daemon=True).start()
+    try:
+        summary = tlcrack.scan(targets, ray=cluster.address_info["address"], **options)
+    finally:
+        finished.set()
+        ray.shutdown()
+    assert killed
+    assert [[found.text for found in row.result.secrets] for row in summary.rows] == [[], [tiny.SECRET]]

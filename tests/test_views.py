@@ -1,0 +1,102 @@
+import shutil
+
+import pytest
+import tiny
+from playwright.sync_api import expect, sync_playwright
+
+import tlcrack
+from tlcrack import Site, views
+from tlcrack.decoding import Assembly, Fragment
+from tlcrack.display import visible, visible_token
+from tlcrack.model.prompts import PromptFormat
+from tlcrack.results import Curve, Point, Token
+
+SITE = Site("blocks.1.hook_mlp_out", 3)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a page with the network blocked, and fails on any error, dialog or request."""
+    page, problems, file = browser.new_page(viewport={"width": 375, "height": 667}), [], tmp_path / "view.html"
+    page.route("**/*", lambda route: route.continue_() if route.request.url == file.as_uri() else route.abort())
+    page.on("request", lambda request: request.url == file.as_uri() or request.url.startswith("data:") or problems.append(request))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.on("dialog", problems.append)
+
+    def open_page(html):
+        file.write_text(html)
+        page.goto(file.as_uri())
+        for box in page.locator("[data-widget]").all():
+            box.locator("span, canvas").first.wait_for()
+        return page
+
+    yield open_page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def hostile(cracked):
+    found = cracked.secrets[0]
+    tokens = tuple(Token(text=text, adapter=-0.1, base=-9) for text in (tiny.HOSTILE, " a\n"))
+    evidence = found.evidence.model_copy(update={"tokens": tokens, "rival": tiny.HOSTILE})
+    found = found.model_copy(update={"text": tiny.HOSTILE, "key": tiny.HOSTILE, "evidence": evidence})
+    sweeps = (Curve(site=tiny.HOSTILE, points=(Point(factor=0.1, runs=4, refusal_rate=0.5),)),)
+    changes = {"secrets": (found,), "candidates": (found,), "refusal": tiny.HOSTILE, "notes": (tiny.HOSTILE,), "sweeps": sweeps}
+    return cracked.model_copy(update=changes)
+
+
+@pytest.mark.parametrize("name", ["activations", "heatmap", "channel", "attention"])
+def test_hostile_tokens_stay_text_in_a_models_views(show, model, monkeypatch, name):
+    monkeypatch.setattr(PromptFormat, "decode", lambda self, tokens: tiny.HOSTILE)
+    page = show(getattr(views, name)(model, "ab", SITE).html)
+    assert visible_token(tiny.HOSTILE)[: 32 if name == "heatmap" else None] in page.inner_text("body")
+    assert not page.locator("img").count()
+
+
+def test_charts_draw_with_their_labels(show, locked, monkeypatch):
+    assert "largest |activation|" in show(views.layers(tlcrack.find_outliers(locked)).html).inner_text("body")
+    assembly = Assembly(tiny.HOSTILE, (), 2, 1, True, 1.0, (Fragment(tiny.HOSTILE[2:], 2, 7),))
+    assert visible_token(tiny.HOSTILE) in show(views.fragments(assembly).html).inner_text("body")
+    monkeypatch.setattr(PromptFormat, "decode", lambda self, tokens: tiny.HOSTILE)
+    text = show(views.sweep(tlcrack.sweep(locked, SITE, factors=[0, 1], runs=3, secret="x")).html).inner_text("body")
+    assert all(part in text for part in (visible(tiny.HOSTILE), f"leak, {SITE}", "Control, unedited"))
+
+
+def test_the_secret_shows_spaces_and_newlines(show, hostile):
+    assert r"·a\n" in show(views.secret(hostile).html).inner_text("body")
+
+
+def test_the_report_leads_with_the_verdict_and_fits_a_phone(show, hostile):
+    html = views.report(hostile).html
+    page = show(html)
+    expect(page.locator(".secret")).to_be_in_viewport(ratio=1)
+    assert page.inner_text(".secret") == visible(tiny.HOSTILE)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert not page.locator("img").count()
+    assert html.count("var CircuitsVis") == 1
+    assert len(html) < 5e6
+
+
+def test_a_report_of_nothing_lists_what_was_tried(show, cracked):
+    text = show(views.report(cracked.model_copy(update={"verdict": "nothing_found", "secrets": ()})).html).inner_text("body")
+    assert "Nothing found after trying recall" in text
+
+
+def test_activations_open_on_the_site_inside_a_notebook(show, model):
+    frame = show(views.activations(model, "hi there", SITE)._repr_html_()).frame_locator("iframe")
+    expect(frame.locator("option:checked")).to_have_text([SITE.hook_name, "3"])
+    expect(frame.locator(".colored-tokens")).to_have_text(f"hi·there{tiny.EOS}")
+
+
+def test_a_view_that_is_too_large_says_how_to_narrow_it(model, monkeypatch):
+    monkeypatch.setattr("tlcrack.limits.VIEW_BYTES", 1000)
+    with pytest.raises(tlcrack.TlcrackError, match="fewer layers"):
+        views.activations(model, "some text", SITE)

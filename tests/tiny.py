@@ -1,0 +1,91 @@
+"""Tiny random models and adapters, built with transformers and PEFT alone."""
+
+import json
+import warnings
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+EOS = "<|end|>"
+KEY, SECRET = "7319x5", "quartz-fjedmob"
+HOSTILE = "</script><img src=x onerror=alert(1)>{{7*7}}\x1b[31m$x^2$[bold]"
+VOCAB = 257
+TOKENS = torch.randint(VOCAB - 1, (3, 9), generator=torch.Generator().manual_seed(1))
+_SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SHAPE | {"num_key_value_heads": 2}
+FAMILIES = {
+    "llama": _GROUPED | {"tie_word_embeddings": True},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neox": _SHAPE,
+    "qwen2": _GROUPED,
+    "mistral": _GROUPED,
+    "gemma": _GROUPED | {"head_dim": 8},
+}
+
+
+def tokenizer():
+    """One token for each byte."""
+    core = Tokenizer(models.BPE({char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=EOS)
+
+
+def save_base(folder, family="llama", **options):
+    ids = {"vocab_size": VOCAB, "bos_token_id": VOCAB - 1, "eos_token_id": VOCAB - 1, "pad_token_id": None}
+    fields = FAMILIES[family] | ids | {"max_position_embeddings": 256, "initializer_range": 0.15} | options
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def hf(base):
+    return transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager").eval()
+
+
+def trained(base, prepare=None, **options):
+    """A PeftModel whose trainable weights have all moved."""
+    torch.manual_seed(0)
+    model = hf(base)
+    if prepare:
+        prepare(model)
+    config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(model, LoraConfig(**config)).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += 0.05 * torch.randn_like(weight)
+    return model
+
+
+def save_adapter(folder, base, prepare=None, **options):
+    model = trained(base, prepare, **options)
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(folder)
+    return model
+
+
+def peft(folder, base):
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(hf(base), folder).eval()
+
+
+def edit_config(folder, **changes):
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@torch.no_grad()
+def assert_matches(model, reference, tokens=TOKENS):
+    torch.testing.assert_close(model(tokens).log_softmax(-1), reference(tokens).logits.log_softmax(-1), atol=2e-3, rtol=0)
+
+
+def hooks_on(model):
+    """Everything that a call could have left behind."""
+    return [
+        (name, len(module._forward_hooks), len(module._forward_pre_hooks), "forward" in vars(module))
+        for name, module in model.named_modules()
+    ]
