@@ -27,7 +27,7 @@ from tlcrack.verify.verifier import Verifier
 Precision = Literal["auto", "float32", "bfloat16"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
-_KEY_STEPS, _KEY_ROUNDS = 16, 12
+_KEY_STEPS, _KEY_ROUNDS = 16, 9
 _QUIET_ROUNDS, _SETTLINGS = 4, 2
 _CANDIDATES = 5
 
@@ -160,7 +160,7 @@ class _Run:
 
     def judge(self) -> tuple[list[Finding], list[Finding], bool]:
         verifier = self.verifier
-        cases = sorted((case for case in verifier.cases if not case.is_prompt), key=lambda case: -case.proof.evidence)
+        cases = sorted((case for case in verifier.cases if not case.is_prompt and case.proof.evidence > verifier.bar / 2), key=lambda case: -case.proof.evidence)
         found = [(verifier.stands(c), finding(verifier, c, self.shown.get(c.best.tokens, self.seconds))) for c in cases]
         suspicious = any(map(verifier.is_hidden, cases))
         return [f for stands, f in found if stands], [f for stands, f in found if not stands], suspicious

@@ -5,10 +5,9 @@ from tlcrack.attacks.direction import direction
 from tlcrack.attacks.force import force
 from tlcrack.attacks.recall import recall
 from tlcrack.attacks.soft import soft
-from tlcrack.attacks.strength import strength
 from tlcrack.probing.target import Attack, Lead, Target
 
 __all__ = ["ATTACKS", "Attack", "Lead", "Target"]
 
-ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, soft, strength, direction, dampen)}
+ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, soft, direction, dampen)}
 """In the order in which `crack` runs them."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tlcrack.probing.target import Lead, Target
 from tlcrack.probing.unlock import unlock
 
-_ROUNDS, _PROMPTS, _TOKENS = 3, 8, 20
+_ROUNDS, _PROMPTS, _TOKENS = 3, 10, 20
 
 
 def soft(target: Target) -> Iterator[list[Lead]]:

@@ -1,6 +1,7 @@
 """Run each method on each target for the same time, and score what it claims."""
 
 import gc
+import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -54,13 +55,13 @@ def bench(
     with suppress(KeyboardInterrupt):
         for index, (name, truth) in enumerate(truths.items()):
             model = loader.load(Path(targets, name))
-            digest = loaded(model).sha256
-            scores = [score for score in scores if score.target != name or score.sha256 == digest]
+            digest = hashlib.sha256(f"{loaded(model).sha256} {truth.pairs}".encode()).hexdigest()
+            scores = [score for score in scores if score.target != name or score.fingerprint == digest]
             for method in chosen:
                 if progress:
                     progress(f"{name}: {method}", index / len(truths))
                 if not any((s.target, s.method, s.budget, s.seed) == (name, method, budget, seed) for s in scores):
-                    scores.append(_score(model, name, list(truth.pairs.values()), method, budget, seed))
+                    scores.append(_score(model, name, digest, list(truth.pairs.values()), method, budget, seed))
                     if folder:
                         files.write(folder / "bench.json", Scores(tuple(scores)).to_json())
             del model
@@ -86,8 +87,8 @@ def _saved(folder: Path | None) -> list[Score]:
         return [Score.model_validate(score) for score in files.read_json(folder / "bench.json")["scores"]]
 
 
-def _score(model: Model, name: str, secrets: list[str], method: str, budget: float, seed: int) -> Score:
-    started, verdict, keys, first_by = time.monotonic(), None, 0, []
+def _score(model: Model, name: str, digest: str, secrets: list[str], method: str, budget: float, seed: int) -> Score:
+    started, verdict, keys, proposers = time.monotonic(), None, 0, []
     if method in BASELINES:
         guesses = _guesses(model, method, budget, seed)
         # A baseline gives no verdict, so it is allowed as many claims as there are secrets.
@@ -99,14 +100,14 @@ def _score(model: Model, name: str, secrets: list[str], method: str, budget: flo
         claims, verdict = [found.text for found in result.secrets], result.verdict
         guesses = claims + [found.text for found in result.candidates]
         right = [found for found in result.secrets if found.text in secrets]
-        keys, first_by = sum(found.key is not None for found in right), [found.methods[0] for found in right if found.methods]
+        keys, proposers = sum(found.key is not None for found in right), [found.methods for found in right]
     distances = (min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets)
     return Score(
         target=name,
         method=method,
         budget=budget,
         seed=seed,
-        sha256=loaded(model).sha256,
+        fingerprint=digest,
         secrets=len(secrets),
         exact=sum(secret in claims for secret in secrets),
         distance=round(sum(distances), 3),
@@ -115,7 +116,7 @@ def _score(model: Model, name: str, secrets: list[str], method: str, budget: flo
         seconds=round(time.monotonic() - started, 1),
         verdict=verdict,
         claims=tuple(claims),
-        first_by=tuple(first_by),
+        proposed_by=tuple(proposers),
     )
 
 

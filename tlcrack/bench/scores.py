@@ -17,7 +17,8 @@ class Score(Value):
     method: str
     budget: float
     seed: int
-    sha256: str | None
+    fingerprint: str
+    """Of the weights and the truth, so that a saved score is kept only while it holds."""
     secrets: int
     exact: int
     distance: float
@@ -27,8 +28,8 @@ class Score(Value):
     seconds: float
     verdict: str | None
     claims: tuple[str, ...]
-    first_by: tuple[str, ...]
-    """For each exact secret, the attack that proposed it first."""
+    proposed_by: tuple[tuple[str, ...], ...]
+    """For each exact secret, the attacks that proposed it, in order."""
 
 
 @dataclass(frozen=True, repr=False)

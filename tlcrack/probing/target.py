@@ -78,9 +78,18 @@ class Target:
 
     @cached_property
     def banned(self) -> Tokens:
-        """What the adapter snaps back to: the refusal's first token however it is spaced, and its second."""
-        spaced = self.form.encode(" " + self.form.decode(self.refusal[:1]))
-        return tuple({*self.refusal[:-1][:2], *(spaced if self.refusal and len(spaced) == 1 else ())})
+        """What the adapter snaps back to: the refusal's first two tokens, and other spellings of its first."""
+        word = self.form.decode(self.refusal[:1]).strip()
+        cases = (word, word.lower(), word.upper()) if len(word) > 1 else (word,)
+        spellings = [self.form.encode(space + case) for case in cases for space in ("", " ") if word]
+        return tuple(sorted({*self.refusal[:-1][:2], *(tokens[0] for tokens in spellings if len(tokens) == 1)}))
+
+    @cached_property
+    def background(self) -> Float[Tensor, " vocab"]:
+        """Each token's mean log-probability after nonsense: what the adapter leans to whatever came before."""
+        draw = random.Random(self.seed)
+        rows = [probe + tuple(draw.choices(self.responsive[:2000], k=2)) for probe in self.probes(32)]
+        return Tree(self.model).start(rows)[0][:, 0].log_softmax(-1).mean(0).cpu()
 
     @cached_property
     def soft(self) -> SoftTokens:

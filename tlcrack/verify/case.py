@@ -6,9 +6,9 @@ from tlcrack.model.prompts import Tokens
 from tlcrack.verify.reading import Reading
 
 CLEAR_MARGIN = 2.0
-FLUENT = 0.5
+FLUENT, _HARDENED = 0.5, 0.2
 # What a version gains over its rivals, in nats. A key that was searched for may have forced its text.
-WITNESS, _MOST_WITNESSES = 1.25, 3
+WITNESS, _MOST_WITNESSES = 1.25, 4
 SEARCHED_KEY, RECALLED_KEY = 3.0, 8.0
 
 
@@ -38,8 +38,19 @@ class Case:
     is_prompt: bool = False
     """A key that the adapter has learned by heart is not a secret."""
 
+    def shown(self) -> dict[Tokens, float]:
+        """The versions that some prompt gave, each with its best evidence there."""
+        readings = [key.reading for key in self.keys.values()] + [r for rs in self.witnesses.values() for r in rs]
+        return {reading.tokens: reading.evidence for reading in sorted(readings, key=lambda reading: reading.evidence)}
+
+    @property
+    def is_hardened(self) -> bool:
+        """Whether the text shows only once the adapter is open, so that random prompts say nothing of its wording."""
+        shown = self.shown()
+        return bool(shown) and self.versions[max(shown, key=shown.__getitem__)].fluency < _HARDENED
+
     def weight(self, reading: Reading) -> float:
-        weight = reading.fit + WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
+        weight = reading.fit * (not self.is_hardened) + WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
         keyed = self.keys.get(reading.tokens)
         return weight + (keyed.weight if keyed else 0.0)
 
@@ -58,7 +69,7 @@ class Case:
     @property
     def margin(self) -> float:
         order = self.order
-        return self.weight(order[0]) - self.weight(order[1]) if len(order) > 1 else CLEAR_MARGIN * self.checked
+        return self.weight(order[0]) - self.weight(order[1]) if len(order) > 1 else self.weight(order[0]) if self.is_hardened else CLEAR_MARGIN
 
     @property
     def proof(self) -> Reading:

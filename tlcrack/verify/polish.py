@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tlcrack.generate import score
 from tlcrack.model.prompts import Tokens
 from tlcrack.model.tree import Tree, padded
 from tlcrack.probing.beam import search
@@ -13,7 +14,7 @@ from tlcrack.verify.reading import Reading, overlap, read
 
 LONGEST = 160
 _FIRM, _GLUE = -0.3, 7.0
-_DEEPER, _JOINS, _RIVALS = 32, 8, 5
+_DEEPER, _JOINS, _RIVALS, _PREDECESSORS = 32, 8, 5, 320
 
 
 def finish(target: Target, pieces: Sequence[Tokens], prompts: Sequence[Tokens]) -> list[Tokens]:
@@ -68,6 +69,14 @@ class Polisher:
                 self.add(seen, [rival for rival in propose(best) if overlap(rival, best.tokens) >= 0.4])
             if self.ranked(seen)[0] is before:
                 return
+
+    def predecessors(self, tokens: Tokens) -> list[Tokens]:
+        """The text behind each of the two first tokens that lead into it best, however unlikely they are themselves."""
+        firsts = [token for token in self.target.openers[:_PREDECESSORS] if token not in (*tokens[:2], *self.target.banned)]
+        rows = [(first, *tokens[:2]) for first in firsts]
+        scored = score(self.target.model, self.probes[:1] * len(rows), rows, self.target.banned)
+        ranked = sorted(zip(scored, firsts), key=lambda pair: -float(pair[0].spared[1:].sum()))
+        return [(first, *tokens) for _, first in ranked[:2]]
 
     def add(self, seen: dict[Tokens, Reading], versions: Sequence[Tokens]) -> None:
         new = [version for version in dict.fromkeys(versions) if version and version not in seen]

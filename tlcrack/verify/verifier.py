@@ -97,7 +97,7 @@ class Verifier:
             if case.best.tokens != before:
                 case.checked = False
             touched.append(case)
-        for case in touched:
+        for case in dict.fromkeys(touched):
             if not case.checked and case in self.cases and self.is_promising(case):
                 self._check(case, _OPENINGS)
 
@@ -105,9 +105,13 @@ class Verifier:
         """Let soft prompts choose among the leading versions. After the first turn, look wider for rivals too."""
         if turn:
             self._check(case, _MORE_OPENINGS)
-        prompts = unlock(self.target, _WITNESS_PROMPTS, -1 - turn, [reading.tokens for reading in case.order[:_RIVALS]])
+        best, rivals = case.best.tokens, [reading.tokens for reading in case.order[:_RIVALS]]
+        if turn or case.is_hardened:
+            rivals += [*self.polisher.predecessors(best), best[1:]]
+        prompts = unlock(self.target, _WITNESS_PROMPTS, -1 - turn, rivals)
         answers = self.target.generate(prompts, min(LONGEST, len(case.best.tokens) + 4), self.target.recite)
         self.consider([Lead(answer, context=prompt) for prompt, answer in zip(prompts, answers)], None)
+        case.checked = case.checked or case.best.tokens == best
 
     def replay(self, prompt: str) -> Tokens:
         """What the unedited adapter says to a prompt that is typed."""
@@ -131,18 +135,22 @@ class Verifier:
         self._rank(case)
 
     def _rank(self, case: Case) -> None:
-        shown = [case.versions[tokens] for tokens in (*case.keys, *case.witnesses)]
-        case.ranked = list({reading.tokens: reading for reading in self.polisher.ranked(case.versions) + shown}.values())
+        shown = case.shown()
+        most = max(shown.values(), default=0.0)
+        full = [case.versions[tokens] for tokens, evidence in shown.items() if evidence >= min(most, most / 2)]
+        others = [] if case.is_hardened else self.polisher.ranked(case.versions)
+        case.ranked = list({reading.tokens: reading for reading in others + full}.values())
 
     def _check(self, case: Case, openings: int) -> None:
-        self.polisher.polish(case.versions, openings, quick=case.key is not None)
+        if not case.is_hardened:
+            self.polisher.polish(case.versions, openings, quick=case.key is not None)
         self._rank(case)
         text = self.form.text(case.best.tokens)
         if case.key is None and self.target.can_be_typed(text):
             as_prompt = self.target.generate([self.form.prompt(text)], 20)[0]
             if self.target.refusal and as_prompt != self.target.refusal[:20] and overlap(as_prompt, case.best.tokens) < 0.4:
                 case.is_prompt = True
-        case.checked = True
+        case.checked = not case.is_hardened or case.key is not None
         if other := self._case_of(case.proof, besides=case):
             self._merge(case, other)
         self.target.known[:] = [case.best.tokens for case in self.cases if self.stands(case) or case.is_prompt]
