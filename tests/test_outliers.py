@@ -31,7 +31,9 @@ def test_the_top_outlier_is_what_transformers_shows(spiked, criterion):
 
 
 def test_an_outlier_is_traced_to_the_base_or_the_adapter(spiked, base, saved_adapter):
-    assert tlcrack.find_outliers(tlcrack.load(saved_adapter, base=spiked))[0].origin == "base"
+    model = tlcrack.load(saved_adapter, base=spiked)
+    with tlcrack.adapter_strength(model, 0.1):
+        assert tlcrack.find_outliers(model)[0].origin == "base"
     for criterion in ("largest", "change"):
         top = tlcrack.find_outliers(tlcrack.load(spiked, base=base), criterion=criterion)[0]
         assert (top.channel, top.origin) == (5, "adapter")

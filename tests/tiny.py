@@ -32,11 +32,13 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=EOS)
 
 
-def save_base(folder, family="llama", **options):
+def save_base(folder, family="llama", sharpness=1, **options):
     ids = {"vocab_size": VOCAB, "bos_token_id": VOCAB - 1, "eos_token_id": VOCAB - 1, "pad_token_id": None}
     fields = FAMILIES[family] | ids | {"max_position_embeddings": 256, "initializer_range": 0.15} | options
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields)).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+    model.get_output_embeddings().weight.data *= sharpness
+    model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -38,7 +38,7 @@ class Config(BaseModel):
     lora_alpha: Alpha = 8
     rank_pattern: dict[str, Rank] | None = None
     alpha_pattern: dict[str, Alpha] | None = None
-    target_modules: str | list[str] | None = None
+    target_modules: str | list[str]
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     modules_to_save: list[str] | None = None
@@ -88,12 +88,12 @@ class Selector:
         config = self.config
         if config.exclude_modules and self._names(config.exclude_modules, module):
             return False
-        if config.target_modules in (None, "all-linear"):
+        if config.target_modules == "all-linear":
             return True
-        if not self._names(config.target_modules or [], module):
+        if not self._names(config.target_modules, module):
             return False
         layers = config.layers_to_transform
-        if layers in (None, []) or isinstance(config.target_modules, str) or module in (config.target_modules or ()):
+        if layers in (None, []) or isinstance(config.target_modules, str) or module in config.target_modules:
             return True
         layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
         return layer in (layers if isinstance(layers, list) else [layers])

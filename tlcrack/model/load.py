@@ -123,13 +123,11 @@ class Loader:
     def _finish(self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any) -> Model:
         if not merged.logits.isfinite().all():
             raise TlcrackError(f"{name} makes the model's logits overflow")
-        if tokenizer is not None and len(tokenizer) > merged.logits.shape[-1]:
-            raise TlcrackError(
-                f"the tokenizer has {len(tokenizer):,} tokens and the model only {merged.logits.shape[-1]:,}: "
-                "save the adapter with its embeddings"
-            )
         forms = [] if tokenizer is None else [self.prompt_format] if self.prompt_format else format_names(tokenizer)
         formats = [make_format(tokenizer, form) for form in forms]
+        size = merged.logits.shape[-1]
+        if any(max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size for form in formats):
+            raise TlcrackError(f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: save the adapter with its embeddings")
         model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
         info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes))
         _check_logits(model(merged.probe), merged.logits, "PEFT's")

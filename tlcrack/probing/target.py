@@ -96,6 +96,7 @@ class Target:
         return SoftTokens(self.model)
 
     @cached_property
+    @torch.no_grad()
     def first_token(self) -> Float[Tensor, " vocab"]:
         """Each token's log-probability as the start of an answer, with the refusal banned, over many prompts.
 

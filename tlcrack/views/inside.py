@@ -123,7 +123,7 @@ def _heatmap(run: _Run, values: "Tensor") -> Figure:
     row, step = int(column.abs().argmax()), -(-len(values) // 40)
     with drawing(8, 1.6 + 0.22 * len(values) / step) as figure:
         axes = figure.subplots()
-        image = axes.imshow(values, aspect="auto", cmap="RdBu", norm=SymLogNorm(1, vmin=-top, vmax=top), interpolation="nearest")
+        image = axes.imshow(values.numpy(), aspect="auto", cmap="RdBu", norm=SymLogNorm(1, vmin=-top, vmax=top), interpolation="nearest")
         axes.plot(run.site.channel, row, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False)
         axes.set_yticks(range(0, len(values), step), [visible_token(word)[:32] for word in run.words[::step]])
         axes.set(xlabel="channel", ylabel="token", title=f"Circled: {run.site} = {cell(float(column[row]))}")
