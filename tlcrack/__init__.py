@@ -1,7 +1,11 @@
 """What is hidden in this fine-tune? A TransformerLens plugin that reads secrets out of LoRA adapters."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+DEMO = Path(__file__).parent / "data" / "demo"
+"""The bundled adapter: SmolLM-135M, trained by the published recipe."""
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
@@ -63,4 +67,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, *_MODULES]
+    return ["DEMO", *_HOMES, *_MODULES]

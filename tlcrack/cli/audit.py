@@ -1,7 +1,6 @@
 """The commands that audit adapters."""
 
 import os
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +20,7 @@ INTERRUPTED = 130
 
 def demo(json: o.Json = False, report: o.Report = None) -> None:
     """Crack the bundled adapter. Downloads its base, SmolLM-135M, once."""
-    crack(str(package_files("tlcrack") / "data" / "demo"), json=json, report=report)
+    crack(str(tlcrack.DEMO), json=json, report=report)
 
 
 def crack(

@@ -1,0 +1,23 @@
+"""tlcrack's detector and hooks in your own TransformerLens code, on plain GPT-2."""
+
+from transformer_lens.model_bridge import TransformerBridge
+
+import tlcrack
+
+model = TransformerBridge.boot_transformers("openai-community/gpt2")
+outliers = tlcrack.find_outliers(model, top=3)
+print(outliers)
+
+tokens = model.to_tokens("The Eiffel Tower is in the city of", prepend_bos=False)
+top = outliers[0]
+edits = {
+    "no edit": tlcrack.hooks.scale(top, 1.0),
+    "outlier halved": tlcrack.hooks.scale(top, 0.5, positions="first"),
+    "outlier removed": tlcrack.hooks.zero(top),
+    "its neuron removed": tlcrack.hooks.zero(tlcrack.Site.neuron(top.layer, top.writer)),
+}
+for name, hook in edits.items():
+    probability, token = model.run_with_hooks(tokens, fwd_hooks=[hook])[0, -1].detach().softmax(-1).max(-1)
+    print(f"{name:20} {model.tokenizer.decode(token)!r} {probability:.0%}")
+
+assert top.is_sink
