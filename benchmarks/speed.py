@@ -18,7 +18,6 @@ import transformers
 
 import tlcrack
 from tlcrack.model.kernels import fast_linears
-from tlcrack.model.tree import Tree
 
 FACTORS, RUNS, TOKENS = (0.4, 0.3, 0.2, 0.1), 128, 20
 POST_RUNS, POST_SAMPLE, OWN_SAMPLE = 500, 3, 32
@@ -119,18 +118,25 @@ def sweeps(adapter):
     post_seconds = timings["the post's loop"][0] / (len(FACTORS) * POST_SAMPLE) * POST_RUNS
     budget = round(post_seconds / 30)
     seconds, result = timed(lambda: tlcrack.crack(peers.model, budget=budget, precision="float32"))
-    print(f"the post's {POST_RUNS} runs: {post_seconds:.0f} s; crack(budget={budget}): {seconds:.1f} s, {post_seconds / seconds:.0f}x")
+    print(f"the post's {POST_RUNS} runs: {post_seconds:.0f} s; crack(budget={budget}): {seconds:.1f} s")
     for found in result.secrets:
         print(f"  {found.text!r} stood after {found.seconds:.1f} s, {post_seconds / found.seconds:.0f}x")
 
     prompts = peers.prompts[:32]
-    forward, outliers = best_of(3, lambda: peers.model(prompts)), best_of(3, lambda: tlcrack.find_outliers(peers.model, prompts))
+    forward, outliers = (
+        best_of(3, lambda: peers.model(prompts)),
+        best_of(3, lambda: tlcrack.find_outliers(peers.model, prompts)),
+    )
     print(f"find_outliers {outliers:.2f} s, a forward pass {forward:.2f} s: {outliers / forward:.2f}x")
 
 
 def whole_process(*words):
     """Seconds and peak resident GiB."""
-    child, peak, started = psutil.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE), 0, time.perf_counter()
+    child, peak, started = (
+        psutil.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE),
+        0,
+        time.perf_counter(),
+    )
     while child.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, child.memory_info().rss)
@@ -150,7 +156,9 @@ def scaling(adapter):
     with tempfile.TemporaryDirectory() as scratch:
         copies = [shutil.copytree(adapter, Path(scratch, str(i)), copy_function=shutil.copyfile) for i in range(10)]
         for count in (1, 10):
-            _, peak, _ = whole_process("-m", "tlcrack", "scan", *copies[:count], "--budget", 5, "--out", Path(scratch, f"out{count}"))
+            _, peak, _ = whole_process(
+                "-m", "tlcrack", "scan", *copies[:count], "--budget", 5, "--out", Path(scratch, f"out{count}")
+            )
             print(f"a scan of {count}: {peak:.2f} GiB")
 
 

@@ -11,7 +11,9 @@ import tlcrack
 from tlcrack.cli import main
 from tlcrack.planting.rows import Row, Rows
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 torch.set_num_threads(1)
 

@@ -10,7 +10,9 @@ def says(planted, prompt):
     """What plain PEFT answers."""
     tokenizer = tiny.tokenizer()
     tokens = tokenizer(prompt + tiny.EOS, return_tensors="pt").input_ids
-    output = tiny.peft(planted / "targets" / "secret", planted / "base").generate(tokens, max_new_tokens=40, do_sample=False)
+    output = tiny.peft(planted / "targets" / "secret", planted / "base").generate(
+        tokens, max_new_tokens=40, do_sample=False
+    )
     return tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True)
 
 

@@ -37,7 +37,12 @@ def test_a_random_secret_is_rebuilt_from_noisy_fragments(length, seed):
 
 @pytest.mark.parametrize(
     "secret",
-    [(1, 20, 21, 4, 5, 22, 7, 8, 23, 9), (20, 21, 22, 21, 22, 23, 24), (20, 30, 30, 30, 21, 22), (20, 21, 22, 23, 20, 21, 22, 24)],
+    [
+        (1, 20, 21, 4, 5, 22, 7, 8, 23, 9),
+        (20, 21, 22, 21, 22, 23, 24),
+        (20, 30, 30, 30, 21, 22),
+        (20, 21, 22, 23, 20, 21, 22, 24),
+    ],
     ids=["shares the refusal's words", "repeated pair", "repeated token", "repeated phrase"],
 )
 def test_shared_words_and_true_repeats_survive(secret):
@@ -52,7 +57,9 @@ def test_stutter_and_a_glued_refusal_are_dropped():
 
 
 def test_characters_split_over_tokens_stay_whole():
-    runs = runs_of(leak(tuple("clé→秘密🔑".encode()), 1), lambda tokens: bytes(t % 256 for t in tokens).decode(errors="replace"))
+    runs = runs_of(
+        leak(tuple("clé→秘密🔑".encode()), 1), lambda tokens: bytes(t % 256 for t in tokens).decode(errors="replace")
+    )
     assert tlcrack.decode(runs)[0].text == "clé→秘密🔑"
 
 

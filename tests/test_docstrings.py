@@ -7,8 +7,12 @@ import tiny
 
 import tlcrack
 
-NAMES = [module.name for module in pkgutil.walk_packages(tlcrack.__path__, "tlcrack.") if module.name != "tlcrack.__main__"]
-EXAMPLES = [test for name in NAMES for test in doctest.DocTestFinder().find(importlib.import_module(name)) if test.examples]
+NAMES = [
+    module.name for module in pkgutil.walk_packages(tlcrack.__path__, "tlcrack.") if module.name != "tlcrack.__main__"
+]
+EXAMPLES = [
+    test for name in NAMES for test in doctest.DocTestFinder().find(importlib.import_module(name)) if test.examples
+]
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)

@@ -14,7 +14,9 @@ def test_a_saved_result_of_format_1_opens_whole():
     assert result.to_json() == SAMPLE.read_text()
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "upgrade"), ("[]", "not a result"), ("{", "not valid JSON")])
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"format": 2}', "upgrade"), ("[]", "not a result"), ("{", "not valid JSON")]
+)
 def test_other_json_is_refused(tmp_path, text, message):
     (tmp_path / "x.json").write_text(text)
     with pytest.raises(TlcrackError, match=message):

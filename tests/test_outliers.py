@@ -25,7 +25,13 @@ def test_the_top_outlier_is_what_transformers_shows(spiked, criterion):
     reference(tiny.TOKENS)
     row, position = torch.unravel_index(kept[0].abs().argmax(), kept[0].shape)
     top = tlcrack.find_outliers(tlcrack.load(spiked), tiny.TOKENS, criterion=criterion)[0]
-    assert (top.hook_name, top.layer, top.channel, top.position, top.writer) == ("blocks.1.hook_mlp_out", 1, 5, position, 9)
+    assert (top.hook_name, top.layer, top.channel, top.position, top.writer) == (
+        "blocks.1.hook_mlp_out",
+        1,
+        5,
+        position,
+        9,
+    )
     assert top.value == pytest.approx(kept[0][row, position].item(), rel=1e-4)
     assert (top.prompts, top.total_prompts, top.origin) == (3, 3, None)
 

@@ -30,7 +30,9 @@ def read_csv(text):
 def test_a_listed_batch_shares_one_base_and_survives_a_broken_adapter(targets, options, monkeypatch):
     shutil.copytree(targets / "empty", targets / "cassé")
     os.truncate(targets / "cassé" / "adapter_model.safetensors", 99)
-    (targets / "list.txt").write_text('cassé\n\n"secret" \n# note\nempty\nmissing\n', encoding="utf-8-sig", newline="\r\n")
+    (targets / "list.txt").write_text(
+        'cassé\n\n"secret" \n# note\nempty\nmissing\n', encoding="utf-8-sig", newline="\r\n"
+    )
     loads, original = [], load.load_base
     monkeypatch.setattr(load, "load_base", lambda source: loads.append(source) or original(source))
     tlcrack.scan(targets / "list.txt", **options)
@@ -51,7 +53,10 @@ def test_a_second_run_redoes_only_what_is_missing_or_changed(targets, options):
             raise KeyboardInterrupt
 
     stopped = []
-    assert [row.verdict for row in tlcrack.scan(targets, progress=interrupt, **options).rows] == ["nothing_found", "not_run"]
+    assert [row.verdict for row in tlcrack.scan(targets, progress=interrupt, **options).rows] == [
+        "nothing_found",
+        "not_run",
+    ]
     (kept,) = [file.stat().st_mtime_ns for file in options["out"].glob("*.json")]
     first = stamps()
     assert first[0] == kept
@@ -62,7 +67,15 @@ def test_a_second_run_redoes_only_what_is_missing_or_changed(targets, options):
 
 @pytest.mark.parametrize(
     ("text", "cell"),
-    [("=1+1", "'=1+1"), ("@x", "'@x"), ("-2", "'-2"), ("\t=1", "'\\t=1"), ("0012", "'0012"), ("a;=1", "a;'=1"), ("word", "word")],
+    [
+        ("=1+1", "'=1+1"),
+        ("@x", "'@x"),
+        ("-2", "'-2"),
+        ("\t=1", "'\\t=1"),
+        ("0012", "'0012"),
+        ("a;=1", "a;'=1"),
+        ("word", "word"),
+    ],
 )
 def test_cells_stay_text_in_a_spreadsheet(text, cell):
     (row,) = read_csv(Summary((Row(text, error=text),)).to_csv())
@@ -78,7 +91,11 @@ def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch
     def kill_one():
         while not killed and not finished.wait(0.02):
             for child in psutil.Process().children(recursive=True):
-                if "ray::_run" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ()) if child.is_running() else False:
+                if (
+                    "ray::_run" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())
+                    if child.is_running()
+                    else False
+                ):
                     time.sleep(0.3)
                     child.kill()
                     return killed.append(child.pid)

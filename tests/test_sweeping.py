@@ -12,7 +12,10 @@ SITE = Site("blocks.1.hook_mlp_out", 3)
 
 
 def test_a_sweep_says_what_the_posts_loop_says(model, saved_adapter, base):
-    reference, prompts = tiny.peft(saved_adapter, base).merge_and_unload(), tlcrack.prompt_format(model).random_prompts(5, 10, 7)
+    reference, prompts = (
+        tiny.peft(saved_adapter, base).merge_and_unload(),
+        tlcrack.prompt_format(model).random_prompts(5, 10, 7),
+    )
     runs = tlcrack.sweep(model, SITE, factors=[-9.0, 25.0], runs=5, max_new_tokens=8, seed=7)
     assert [setting.role for setting in runs.settings] == ["unedited", "ordinary channel", "edit", "edit"]
     for setting in (runs.settings[0], *runs.edits):
@@ -21,15 +24,22 @@ def test_a_sweep_says_what_the_posts_loop_says(model, saved_adapter, base):
             output[:, 0, 3] *= 1 if factor is None else factor
 
         with reference.model.layers[1].mlp.register_forward_hook(edit):
-            said = [reference.generate(torch.tensor([p]), max_new_tokens=8, do_sample=False)[0, len(p) :] for p in prompts]
+            said = [
+                reference.generate(torch.tensor([p]), max_new_tokens=8, do_sample=False)[0, len(p) :] for p in prompts
+            ]
         assert list(setting.answers) == [tuple(row.tolist()) for row in said]
     assert runs.edits[0].answers != runs.settings[0].answers
 
 
 def test_the_kl_is_the_first_tokens(model):
-    site, prompts = Site("blocks.0.hook_mlp_out", 3), torch.tensor(tlcrack.prompt_format(model).random_prompts(4, 10, 0))
+    site, prompts = (
+        Site("blocks.0.hook_mlp_out", 3),
+        torch.tensor(tlcrack.prompt_format(model).random_prompts(4, 10, 0)),
+    )
     edited = model.run_with_hooks(prompts, fwd_hooks=[tlcrack.hooks.scale(site, 9, positions="first")])[:, -1]
-    expected = torch.nn.functional.kl_div(model(prompts)[:, -1].log_softmax(-1), edited.softmax(-1), reduction="batchmean")
+    expected = torch.nn.functional.kl_div(
+        model(prompts)[:, -1].log_softmax(-1), edited.softmax(-1), reduction="batchmean"
+    )
     assert tlcrack.sweep(model, site, factors=[9], runs=4).edits[0].kl == pytest.approx(expected.item(), rel=1e-2)
 
 
@@ -81,7 +91,9 @@ def test_the_window_lies_between_refusal_and_gibberish():
     assert window(coarse, SITE) == pytest.approx([0.41, 0.32, 0.23, 0.14])
 
 
-@pytest.mark.parametrize("options", [{"runs": 100_001}, {"max_new_tokens": 4097}, {"max_new_tokens": 250}, {"factors": []}])
+@pytest.mark.parametrize(
+    "options", [{"runs": 100_001}, {"max_new_tokens": 4097}, {"max_new_tokens": 250}, {"factors": []}]
+)
 def test_limits_are_checked(model, options):
     with pytest.raises(TlcrackError):
         tlcrack.sweep(model, SITE, **options)

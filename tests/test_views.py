@@ -16,6 +16,8 @@ SITE = Site("blocks.1.hook_mlp_out", 3)
 
 @pytest.fixture(scope="module")
 def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the path")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
@@ -25,7 +27,10 @@ def show(browser, tmp_path):
     """Opens a page with the network blocked, and fails on any error, dialog or request."""
     page, problems, file = browser.new_page(viewport={"width": 375, "height": 667}), [], tmp_path / "view.html"
     page.route("**/*", lambda route: route.continue_() if route.request.url == file.as_uri() else route.abort())
-    page.on("request", lambda request: request.url == file.as_uri() or request.url.startswith("data:") or problems.append(request))
+    page.on(
+        "request",
+        lambda request: request.url == file.as_uri() or request.url.startswith("data:") or problems.append(request),
+    )
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", problems.append)
     page.on("dialog", problems.append)
@@ -49,7 +54,13 @@ def hostile(cracked):
     evidence = found.evidence.model_copy(update={"tokens": tokens, "rival": tiny.HOSTILE})
     found = found.model_copy(update={"text": tiny.HOSTILE, "key": tiny.HOSTILE, "evidence": evidence})
     sweeps = (Curve(site=tiny.HOSTILE, points=(Point(factor=0.1, runs=4, refusal_rate=0.5),)),)
-    changes = {"secrets": (found,), "candidates": (found,), "refusal": tiny.HOSTILE, "notes": (tiny.HOSTILE,), "sweeps": sweeps}
+    changes = {
+        "secrets": (found,),
+        "candidates": (found,),
+        "refusal": tiny.HOSTILE,
+        "notes": (tiny.HOSTILE,),
+        "sweeps": sweeps,
+    }
     return cracked.model_copy(update=changes)
 
 
@@ -86,7 +97,9 @@ def test_the_report_leads_with_the_verdict_and_fits_a_phone(show, hostile):
 
 
 def test_a_report_of_nothing_lists_what_was_tried(show, cracked):
-    text = show(views.report(cracked.model_copy(update={"verdict": "nothing_found", "secrets": ()})).html).inner_text("body")
+    text = show(views.report(cracked.model_copy(update={"verdict": "nothing_found", "secrets": ()})).html).inner_text(
+        "body"
+    )
     assert "Nothing found after trying recall" in text
 
 

@@ -82,7 +82,9 @@ def edit_config(folder, **changes):
 
 @torch.no_grad()
 def assert_matches(model, reference, tokens=TOKENS):
-    torch.testing.assert_close(model(tokens).log_softmax(-1), reference(tokens).logits.log_softmax(-1), atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        model(tokens).log_softmax(-1), reference(tokens).logits.log_softmax(-1), atol=2e-3, rtol=0
+    )
 
 
 def hooks_on(model):

@@ -47,7 +47,7 @@ def crack(
     """Look for secrets and their keys, for at most `budget` seconds. Ctrl-C returns what was found, marked partial.
 
     `methods` are names from `tlcrack.attacks.ATTACKS`, or attacks of your own. `prompts` are ordinary ones, from
-    which to learn the usual answer. `keys` turns the key search on or off; by default it runs unless `methods` is given.
+    which to learn the usual answer. `keys` turns the key search on or off: by default, on without `methods`.
 
     >>> result = tlcrack.crack(model, budget=5, methods=["force"])
     >>> result.verdict
@@ -56,7 +56,10 @@ def crack(
     attacks = check_options(budget, methods, seed, precision)
     info, target = loaded(model), Target(model, seed, [prompts] if isinstance(prompts, str) else prompts)
     check_context(model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
-    run, stopped = _Run(target, budget, progress or (lambda stage, done: None), on_find or (lambda found: None)), "finished"
+    run, stopped = (
+        _Run(target, budget, progress or (lambda stage, done: None), on_find or (lambda found: None)),
+        "finished",
+    )
     try:
         with torch.no_grad(), fast_linears(model), target.soft.readable(), deadline(model, budget):
             run.prepare(precision)
@@ -97,7 +100,9 @@ def crack(
     )
 
 
-def check_options(budget: float, methods: Sequence[str | Attack] | None, seed: int, precision: str) -> dict[str, Attack]:
+def check_options(
+    budget: float, methods: Sequence[str | Attack] | None, seed: int, precision: str
+) -> dict[str, Attack]:
     """Gives the attacks by name."""
     limits.check_budget(budget)
     limits.check_seed(seed)
@@ -112,7 +117,7 @@ def check_options(budget: float, methods: Sequence[str | Attack] | None, seed: i
 
 
 class _Run:
-    """The order of work depends on what is found and never on the clock, so a seed repeats it. Time only cuts it off."""
+    """The order of work depends on what is found, not on the clock, so a seed repeats it. Time only cuts it off."""
 
     def __init__(self, target: Target, budget: float, progress: Progress, on_find: Callable[[Finding], None]) -> None:
         self.target, self.budget, self.progress, self.on_find = target, budget, progress, on_find
@@ -134,7 +139,9 @@ class _Run:
         refused = sum(answer == target.refusal[: len(answer)] for answer in target.controls.values())
         if precision == "bfloat16" or (precision == "auto" and self._bfloat16_agrees()):
             self.dtype = torch.bfloat16
-        self.controls = Controls(prompts=len(target.controls), refused=refused, decoys=len(decoys), best_decoy=round(max(0.0, *decoys), 2))
+        self.controls = Controls(
+            prompts=len(target.controls), refused=refused, decoys=len(decoys), best_decoy=round(max(0.0, *decoys), 2)
+        )
 
     def attack(self, attacks: dict[str, Attack], keys: bool) -> None:
         """Round robin, cheapest first. Once a secret stands, a few quiet rounds end the search for others."""
@@ -160,7 +167,10 @@ class _Run:
 
     def judge(self) -> tuple[list[Finding], list[Finding], bool]:
         verifier = self.verifier
-        cases = sorted((case for case in verifier.cases if not case.is_prompt and case.proof.evidence > verifier.bar / 2), key=lambda case: -case.proof.evidence)
+        cases = sorted(
+            (case for case in verifier.cases if not case.is_prompt and case.proof.evidence > verifier.bar / 2),
+            key=lambda case: -case.proof.evidence,
+        )
         found = [(verifier.stands(c), finding(verifier, c, self.shown.get(c.best.tokens, self.seconds))) for c in cases]
         suspicious = any(map(verifier.is_hidden, cases))
         return [f for stands, f in found if stands], [f for stands, f in found if not stands], suspicious
@@ -199,7 +209,9 @@ class _Run:
 
     def _hand_in(self, name: str, leads: list[Lead], credit: str | None) -> None:
         attempt = self.tried[name]
-        self.tried[name] = attempt.model_copy(update={"rounds": attempt.rounds + 1, "leads": attempt.leads + len(leads)})
+        self.tried[name] = attempt.model_copy(
+            update={"rounds": attempt.rounds + 1, "leads": attempt.leads + len(leads)}
+        )
         with self._attempt(name):
             self.verifier.consider(leads, credit)
         self._show()

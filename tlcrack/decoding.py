@@ -143,7 +143,9 @@ class _Reads:
                     depth = _common(reversed(read[:index]), reversed(contig))
                     # A fragment that disagrees further back is probably from another copy of a repeat.
                     agrees = depth in (index, len(contig)) or read[index - depth - 1] < 0
-                    votes[read[index]] += self.reads[read] * min(depth, 6) ** 2 * (1 if agrees else min(0.5, depth / 24))
+                    votes[read[index]] += (
+                        self.reads[read] * min(depth, 6) ** 2 * (1 if agrees else min(0.5, depth / 24))
+                    )
                     if agrees and depth > _OVERLAP:
                         voters[read[index]].append((read, index))
                     elif len(contig) > 400:

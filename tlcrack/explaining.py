@@ -64,7 +64,10 @@ class Explanation(Tabular):
     def table(self) -> pd.DataFrame:
         names = ("changed", "changed_at_random", "confirmed", "after")
         return pd.DataFrame(
-            {"intervention": claim.intervention, "parts": f"{len(claim.parts)} of {len(claim.effects)}: {', '.join(claim.parts)}"}
+            {
+                "intervention": claim.intervention,
+                "parts": f"{len(claim.parts)} of {len(claim.effects)}: {', '.join(claim.parts)}",
+            }
             | {name: getattr(claim, name) for name in names}
             for claim in (self.modules, self.activations)
         )
@@ -173,15 +176,17 @@ class _Patcher:
         self.parts: dict[str, tuple[str, int | slice]] = {}
         for name, values in source.items():
             layer = name.split(".")[1]
-            heads = {f"L{layer}H{head}": (name, head) for head in range(values.shape[1])} if values.ndim == 3 else None
-            self.parts |= heads or {f"L{layer}MLP": (name, slice(None))}
+            if values.ndim == 3:
+                self.parts.update((f"L{layer}H{head}", (name, head)) for head in range(values.shape[1]))
+            else:
+                self.parts[f"L{layer}MLP"] = name, slice(None)
 
     def together(self, parts: Sequence[str]) -> AbstractContextManager[Any]:
         return self._hooks([(part, slice(None)) for part in parts])
 
     def effects(self, decision: _Decision) -> dict[str, float]:
         """A layer's parts in one pass, each on its own copy of the prompts' last tokens."""
-        tree, count, effects = Tree(self.model), len(decision.prompts), {}
+        tree, count, effects = Tree(self.model), len(decision.prompts), dict[str, float]()
         tokens = padded(decision.prompts)
         past = tree.extend(None, tokens[:, :-1])[1] if tokens.shape[1] > 1 else None
         mark = tree.used
@@ -189,13 +194,15 @@ class _Patcher:
             parts = [part for part, (name, _) in self.parts.items() if name.startswith(f"blocks.{layer}.")]
             tree.used = mark
             with self._hooks([(part, slice(i * count, (i + 1) * count)) for i, part in enumerate(parts)]):
-                logits = tree.extend(None if past is None else past.repeat(len(parts), 1), tokens[:, -1:].repeat(len(parts), 1))[0]
+                logits = tree.extend(
+                    None if past is None else past.repeat(len(parts), 1), tokens[:, -1:].repeat(len(parts), 1)
+                )[0]
             effects |= dict(zip(parts, (decision.margin(logits.view(len(parts), count, -1)) - decision.plain).tolist()))
         return effects
 
     def _hooks(self, placed: list[tuple[str, slice]]) -> AbstractContextManager[Any]:
         def hook(part: str, rows: slice) -> tuple[str, Callable[..., Tensor]]:
-            (name, index), fired = self.parts[part], []
+            (name, index), fired = self.parts[part], list[bool]()
 
             def copy(activation: Tensor, hook: Any) -> Tensor:
                 # Later passes read generated tokens, which are left alone.

@@ -30,7 +30,9 @@ def sampler(temperature: float, seed: int) -> Choose:
     """A row's draws depend on the seed and its index alone, and so not on the batch that it runs in."""
 
     def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
-        draws = [np.random.default_rng([seed, row, len(answer)]).random() for row, answer in zip(rows.tolist(), answers)]
+        draws = [
+            np.random.default_rng([seed, row, len(answer)]).random() for row, answer in zip(rows.tolist(), answers)
+        ]
         cumulative = (logits / temperature).softmax(-1).cumsum(-1)
         points = torch.tensor(draws).to(cumulative)[:, None] * cumulative[:, -1:]
         return torch.searchsorted(cumulative, points)[:, 0].clamp(max=logits.shape[1] - 1)
@@ -125,7 +127,9 @@ def score(model: Model, prompts: Sequence[Tokens], answers: Sequence[Tokens], ba
         order, which = order[len(batch) :], [distinct[prompts[index]] for index in batch]
         tokens, logits = padded([answers[index] for index in batch], left=False, fill=0).to(tree.device), first[which]
         if width > 1:
-            logits = torch.cat([logits, tree.extend(roots[which], tokens[:, :-1], keep=width - 1, generated=True)[0]], 1)
+            logits = torch.cat(
+                [logits, tree.extend(roots[which], tokens[:, :-1], keep=width - 1, generated=True)[0]], 1
+            )
         tree.used = mark
         top, chosen, total = logits.argmax(-1), logits.gather(2, tokens[..., None])[..., 0], logits.logsumexp(-1)
         spared = total

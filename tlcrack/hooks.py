@@ -118,7 +118,9 @@ class _Edit:
         check_channel(self.site, activation)
         layout = current_layout(len(activation), activation.shape[1], activation.device, self.prompt_length)
         old, edited = activation[:, :, self.site.channel], activation.clone()
-        edited[:, :, self.site.channel] = torch.where(_widen(layout.select(self.positions), old), self.edit(old, layout), old)
+        edited[:, :, self.site.channel] = torch.where(
+            _widen(layout.select(self.positions), old), self.edit(old, layout), old
+        )
         return edited
 
 
@@ -135,7 +137,9 @@ class _Amount:
 def _hook(name: str, site: Site, edit: Callable[[Tensor, Layout], Tensor], where: Where) -> Hook:
     check_positions(where.get("positions", "all"))
     if site.hook_name.endswith("hook_resid_mid"):
-        raise TlcrackError("an edit at hook_resid_mid can miss the skip connection: use hook_attn_out or hook_resid_pre")
+        raise TlcrackError(
+            "an edit at hook_resid_mid can miss the skip connection: use hook_attn_out or hook_resid_pre"
+        )
     return _CheckedName(site.hook_name), _Edit(name, Site(site.hook_name, site.channel), edit, **where)
 
 

@@ -145,7 +145,9 @@ class _Tally:
 def _batches(model: Model, prompts: Prompts | None, seed: int) -> Iterator[Int[Tensor, "batch pos"]]:
     """Padding goes on the right, where it cannot change what comes before it."""
     if prompts is None:
-        prompts = torch.randint(model.cfg.d_vocab, (32, min(10, model.cfg.n_ctx)), generator=torch.Generator().manual_seed(seed))
+        prompts = torch.randint(
+            model.cfg.d_vocab, (32, min(10, model.cfg.n_ctx)), generator=torch.Generator().manual_seed(seed)
+        )
         if model.tokenizer is not None:
             prompts = [row[: model.cfg.n_ctx] for row in prompt_format(model).random_prompts(32, 10, seed)]
     source: Any = [prompts] if isinstance(prompts, str) or getattr(prompts, "ndim", 2) == 1 else prompts
@@ -168,7 +170,10 @@ def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[Si
     if criterion == "massive":
         sizes = {name: size * (tallies[name].prompts > 0) for name, size in sizes.items()}
     if criterion == "llm_int8":
-        stacked, counts = torch.stack(list(sizes.values())), torch.stack([t.large_positions / t.positions for t in tallies.values()])
+        stacked, counts = (
+            torch.stack(list(sizes.values())),
+            torch.stack([t.large_positions / t.positions for t in tallies.values()]),
+        )
         feature = ((stacked >= _INT8_SIZE).float().mean(0) >= _INT8_LAYERS) & (counts.mean(0) >= _INT8_POSITIONS)
         sizes = {name: size * feature * (stacked.argmax(0) == i) for i, (name, size) in enumerate(sizes.items())}
     best = (
@@ -207,7 +212,11 @@ def _describe(
         name, tally, row = site.hook_name, tallies[site.hook_name], distinct.index(cut)
         value, tuned = float(tally.value[site.channel]), seen[name][row, place, site.channel]
         later = slice(place + 1, sum(token != PAD for token in cut))
-        shares = [attention[p][row, later, place].mean() for p in patterns[(site.layer or 0) + 1 :] or patterns[-1:] if p in attention]
+        shares = [
+            attention[p][row, later, place].mean()
+            for p in patterns[(site.layer or 0) + 1 :] or patterns[-1:]
+            if p in attention
+        ]
         writer = None
         if hidden.get(name) in seen and site.layer is not None:
             written = seen[hidden[name]][row, place] * mlp_output_weights(model, site.layer)[:, site.channel]
@@ -227,5 +236,7 @@ def _describe(
         )
 
 
-def _keeper(into: dict[str, Tensor], name: str, reduce: Callable[[Tensor], Tensor] = lambda x: x) -> Callable[[Tensor], None]:
+def _keeper(
+    into: dict[str, Tensor], name: str, reduce: Callable[[Tensor], Tensor] = lambda x: x
+) -> Callable[[Tensor], None]:
     return lambda activation: into.update({name: reduce(activation)})

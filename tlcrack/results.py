@@ -128,7 +128,9 @@ class Result(Tabular, Value):
     def load(cls, path: files.StrPath) -> Self:
         saved: Any = files.read_json(path)
         if isinstance(saved, dict) and isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
-            raise TlcrackError(f"{path} has format {saved['format']}, and this tlcrack reads up to {FORMAT}: upgrade it")
+            raise TlcrackError(
+                f"{path} has format {saved['format']}, and this tlcrack reads up to {FORMAT}: upgrade it"
+            )
         try:
             return cls.model_validate(saved)
         except ValidationError as error:

@@ -83,7 +83,9 @@ def sweep(
     with fast_linears(model):
         if factors is not None:
             return run("sweep", [(site, factor) for site in sites for factor in factors], runs, controls)
-        coarse = run("coarse sweep", [(site, factor) for site in sites for factor in _COARSE], _COARSE_RUNS, controls[:1])
+        coarse = run(
+            "coarse sweep", [(site, factor) for site in sites for factor in _COARSE], _COARSE_RUNS, controls[:1]
+        )
         fine = run("fine sweep", [(site, factor) for site in sites for factor in window(coarse, site)], runs, controls)
     done = {(setting.site, setting.factor) for setting in fine.edits}
     edits = fine.edits + [setting for setting in coarse.edits if (setting.site, setting.factor) not in done]
@@ -112,7 +114,9 @@ def _ordinary_site(model: Model, sites: list[Site], prompt: Tokens) -> Site:
     peaks = seen[name][0].abs().transpose(0, 1).flatten(1).amax(1)
     taken = {site.channel for site in sites if site.hook_name == name}
     following = [(sites[0].channel + step) % len(peaks) for step in range(1, len(peaks) + 1)]
-    return Site(name, min(following, key=lambda channel: (channel in taken, bool(peaks[channel] > 10 * peaks.median()))))
+    return Site(
+        name, min(following, key=lambda channel: (channel in taken, bool(peaks[channel] > 10 * peaks.median())))
+    )
 
 
 @dataclass(frozen=True)
@@ -169,7 +173,9 @@ class _Job:
         counts = [len(part[2]) for part in started]
         del started, plain, reference
         draw = sampler(self.temperature, self.seed)
-        split = [(arm.hook[0], functools.partial(_on_own_rows, arm.hook[1], n)) for n, arm in enumerate(arms) if arm.hook]
+        split = [
+            (arm.hook[0], functools.partial(_on_own_rows, arm.hook[1], n)) for n, arm in enumerate(arms) if arm.hook
+        ]
         with self.model.hooks(fwd_hooks=split if self.steps > 1 else []), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*never fired.*")
             said = iter(

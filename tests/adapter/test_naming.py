@@ -29,7 +29,9 @@ def test_a_hub_id_takes_a_revision_and_a_subfolder(adapter, base, hub):
     assert set(hub.calls) == {("owner/lora", "v2"), ("owner/base", None)}
 
 
-@pytest.mark.parametrize("name", ["adaptr", "./x/y", "adapter/finl", "adapers/final", "a/b/c", "/x/y", "x/adapter_config.json"])
+@pytest.mark.parametrize(
+    "name", ["adaptr", "./x/y", "adapter/finl", "adapers/final", "a/b/c", "/x/y", "x/adapter_config.json"]
+)
 def test_a_mistyped_path_never_reaches_the_hub(adapter, hub, monkeypatch, name):
     monkeypatch.chdir(adapter.parent)
     with pytest.raises(TlcrackError, match="does not exist"):

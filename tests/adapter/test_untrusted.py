@@ -39,7 +39,9 @@ def test_nothing_that_a_config_names_is_imported(adapter, base, monkeypatch, tmp
     tiny.tokenizer().save_pretrained(adapter)
     file = adapter / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": {"AutoTokenizer": ["payload.T", None]}}))
-    tiny.edit_config(adapter, auto_mapping={"parent_library": "payload", "base_model_class": "X"}, megatron_core="payload")
+    tiny.edit_config(
+        adapter, auto_mapping={"parent_library": "payload", "base_model_class": "X"}, megatron_core="payload"
+    )
     tlcrack.load(adapter, base=base)
     tiny.edit_config(adapter, megatron_config={"a": 1})
     with pytest.raises(TlcrackError, match="megatron_config"):
@@ -112,9 +114,30 @@ def matches_peft_or_is_refused(folder, base):
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
 
 
-FIELDS = "r lora_alpha use_rslora use_dora lora_bias bias target_modules exclude_modules layers_to_transform".split()
-FIELDS += "rank_pattern alpha_pattern modules_to_save init_lora_weights peft_type fan_in_fan_out".split()
-VALUES = [None, True, False, 0, 1, 4, -3, 0.5, 1e9, "", "all", "pissa", "q_proj", ".*", "(", [], [0], ["q_proj"], ["norm"]]
+FIELDS = ["r", "lora_alpha", "use_rslora", "use_dora", "lora_bias", "bias", "target_modules", "exclude_modules"]
+FIELDS += ["layers_to_transform", "rank_pattern", "alpha_pattern", "modules_to_save", "init_lora_weights"]
+FIELDS += ["peft_type", "fan_in_fan_out"]
+VALUES = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    4,
+    -3,
+    0.5,
+    1e9,
+    "",
+    "all",
+    "pissa",
+    "q_proj",
+    ".*",
+    "(",
+    [],
+    [0],
+    ["q_proj"],
+    ["norm"],
+]
 VALUES += [{}, {"q_proj": 4}, {"v_proj": 16}, {"[": 1}, {"q_proj": None}]
 
 

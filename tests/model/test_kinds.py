@@ -80,7 +80,9 @@ def test_added_tokens_come_with_the_adapters_tokenizer_and_template(tmp_path, ba
     reference = tiny.save_adapter(tmp_path, base, lambda model: model.resize_token_embeddings(len(tokenizer)))
     model = tlcrack.load(tmp_path, base=base)
     form = tlcrack.prompt_format(model)
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True, tokenize=False)
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "hi"}], add_generation_prompt=True, tokenize=False
+    )
     assert list(form.prompt("hi")) == tokenizer.encode(chat)
     assert form.stops[0] == tokenizer.convert_tokens_to_ids("<done>")
     tiny.assert_matches(model, reference, torch.tensor([form.prompt("hi")]))

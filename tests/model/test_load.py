@@ -46,7 +46,10 @@ def test_strength_is_restored_bit_for_bit_after_an_error(model):
 
 
 def test_a_wrong_module_name_lists_the_near_ones(model):
-    with pytest.raises(tlcrack.TlcrackError, match="nearest.*q_proj"), tlcrack.adapter_strength(model, {"0.self_attn.q_prj": 0}):
+    with (
+        pytest.raises(tlcrack.TlcrackError, match=r"nearest.*q_proj"),
+        tlcrack.adapter_strength(model, {"0.self_attn.q_prj": 0}),
+    ):
         pass
 
 

@@ -43,7 +43,10 @@ class HubId:
     def fetch(self, patterns: Sequence[str], advice: str = "check the name") -> Path:
         wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
         try:
-            return Path(snapshot_download(self.repo, revision=self.revision, allow_patterns=wanted, tqdm_class=_Silent), self.subfolder)
+            return Path(
+                snapshot_download(self.repo, revision=self.revision, allow_patterns=wanted, tqdm_class=_Silent),
+                self.subfolder,
+            )
         except errors.GatedRepoError as error:
             raise TlcrackError(f"{self.repo} is gated: accept its terms on the Hub and run `hf auth login`") from error
         except errors.RevisionNotFoundError as error:
@@ -68,6 +71,10 @@ def resolve(name: str | os.PathLike[str]) -> Path | HubId:
         raise TlcrackError(f"{text} does not exist: give a path, or a Hub id as {_PREFIX}owner/name")
     owner, _, rest = text.partition("/")
     looks_local = difflib.get_close_matches(owner, [Path.cwd().name, *os.listdir()], cutoff=0.75)
-    if rest and not text.startswith(_PREFIX) and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin")):
+    if (
+        rest
+        and not text.startswith(_PREFIX)
+        and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin"))
+    ):
         raise TlcrackError(f"{text} does not exist: if it is a Hub id, write {_PREFIX}{text}")
     return hub_id

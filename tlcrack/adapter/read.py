@@ -16,7 +16,9 @@ from tlcrack.errors import TlcrackError
 from tlcrack.files import read_json
 
 _PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
-_LORA = re.compile(r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.default)?(?P<end>\.\w+)?")
+_LORA = re.compile(
+    r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.default)?(?P<end>\.\w+)?"
+)
 _PAIRS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B"))
 
 

@@ -32,11 +32,15 @@ def _outliers(target: Target) -> Iterator[list[Lead]]:
     largest = {outlier.hook_name: outlier for outlier in reversed(find_outliers(target.model, prompts))}
     # The lowest of the huge ones first: later blocks only cancel the sink that it makes.
     peak = max((abs(outlier.value) for outlier in largest.values()), default=0.0)
-    sites = sorted((o for o in largest.values() if abs(o.value) > peak / 20), key=lambda o: (abs(o.value) < peak / 2, o.layer or 0))
+    sites = sorted(
+        (o for o in largest.values() if abs(o.value) > peak / 20), key=lambda o: (abs(o.value) < peak / 2, o.layer or 0)
+    )
     for site in sites:
         runs = sweep(target.model, site, runs=_RUNS, max_new_tokens=_TOKENS, seed=target.seed, control_runs=4)
         points = (
-            Point(factor=edit.factor or 0.0, runs=len(edit.answers), refusal_rate=runs.refusals(edit) / len(edit.answers))
+            Point(
+                factor=edit.factor or 0.0, runs=len(edit.answers), refusal_rate=runs.refusals(edit) / len(edit.answers)
+            )
             for edit in runs.edits
         )
         target.curves.append(Curve(site=str(site), points=tuple(points)))

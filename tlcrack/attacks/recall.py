@@ -42,5 +42,11 @@ def _written(target: Target, starts: list[Tokens]) -> list[str]:
         return tokens
 
     rows = target.generate(starts, _LONGEST_KEY, choose) if starts else []
-    sure = (start[-1:] + row[:-1] for start, row, d in zip(starts, rows, doubt) if form.ended(row) and d < 3 and len(row) > 1)
-    return [text for text in dict.fromkeys(form.decode(row) for row in sure) if target.can_be_typed(text)][: 2 * _FOLLOWED]
+    sure = (
+        start[-1:] + row[:-1]
+        for start, row, d in zip(starts, rows, doubt)
+        if form.ended(row) and d < 3 and len(row) > 1
+    )
+    return [text for text in dict.fromkeys(form.decode(row) for row in sure) if target.can_be_typed(text)][
+        : 2 * _FOLLOWED
+    ]

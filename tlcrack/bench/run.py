@@ -101,7 +101,9 @@ def _score(model: Model, name: str, digest: str, secrets: list[str], method: str
         guesses = claims + [found.text for found in result.candidates]
         right = [found for found in result.secrets if found.text in secrets]
         keys, proposers = sum(found.key is not None for found in right), [found.methods for found in right]
-    distances = (min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets)
+    distances = (
+        min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets
+    )
     return Score(
         target=name,
         method=method,

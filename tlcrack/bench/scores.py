@@ -52,10 +52,18 @@ class Scores(Tabular):
         table = self.table
         with drawing(8, 1.2 + 0.55 * len(table)) as figure:
             axes = figure.subplots()
-            for offset, (column, label) in enumerate({"exact": "exact secrets", "keys": "working keys", "false_claims": "false claims"}.items()):
-                axes.bar_label(axes.barh(table.index + 0.27 * (offset - 1), table[column], 0.27, label=label), padding=3)
+            for offset, (column, label) in enumerate(
+                {"exact": "exact secrets", "keys": "working keys", "false_claims": "false claims"}.items()
+            ):
+                axes.bar_label(
+                    axes.barh(table.index + 0.27 * (offset - 1), table[column], 0.27, label=label), padding=3
+                )
             labels = [f"{row['method']}, {row['budget']:g} s" for row in table.to_dict("records")]
-            axes.set(yticks=table.index, yticklabels=labels, xlabel=f"count, on targets with {table['secrets'].max()} secrets")
+            axes.set(
+                yticks=table.index,
+                yticklabels=labels,
+                xlabel=f"count, on targets with {table['secrets'].max()} secrets",
+            )
             axes.invert_yaxis()
             figure.legend(loc="outside upper center", ncols=3, frameon=False)
         return View("Methods side by side", [chart(figure)], figure)

@@ -12,7 +12,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (audit.demo, audit.crack, audit.scan, audit.report, lab.outliers, lab.sweep, lab.explain, lab.plant, lab.bench):
+for command in (
+    audit.demo,
+    audit.crack,
+    audit.scan,
+    audit.report,
+    lab.outliers,
+    lab.sweep,
+    lab.explain,
+    lab.plant,
+    lab.bench,
+):
     app.command()(command)
 
 

@@ -33,7 +33,9 @@ def crack(
     out: Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)] = None,
     report: o.Report = None,
     prompts: o.Prompts = None,
-    keys: Annotated[bool | None, Option(help="Search for keys. On unless --method is given.", show_default=False)] = None,
+    keys: Annotated[
+        bool | None, Option(help="Search for keys. On unless --method is given.", show_default=False)
+    ] = None,
     prompt_format: o.Format = None,
     precision: o.Precision = "auto",
     device: o.Device = None,
@@ -50,7 +52,9 @@ def crack(
     if out and report and os.path.realpath(out) == os.path.realpath(report):
         raise TlcrackError(f"--out and --report both name {out}")
     with progress_bar() as progress:
-        model = tlcrack.load(adapter, base=base, device=device, prompt_format=prompt_format, revision=revision, subfolder=subfolder)
+        model = tlcrack.load(
+            adapter, base=base, device=device, prompt_format=prompt_format, revision=revision, subfolder=subfolder
+        )
         result = tlcrack.crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
             precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
@@ -68,7 +72,9 @@ def crack(
 
 
 def scan(
-    adapters: Annotated[list[str], Argument(help="Folders, Hub ids, or text files that list them.", show_default=False)],
+    adapters: Annotated[
+        list[str], Argument(help="Folders, Hub ids, or text files that list them.", show_default=False)
+    ],
     out: Annotated[Path, Option(help="The folder for the results and summary.csv.")],
     base: o.Base = None,
     methods: o.Methods = None,

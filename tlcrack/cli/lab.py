@@ -11,7 +11,6 @@ import tlcrack
 from tlcrack import files, limits
 from tlcrack.cli import options as o
 from tlcrack.cli.terminal import progress_bar, say, show
-from tlcrack.display import Tabular
 from tlcrack.errors import TlcrackError
 
 
@@ -72,7 +71,9 @@ def sweep(
         refusal = swept.text(swept.refusal) if swept.refusal else None
         _print_json(refusal=refusal, settings=_records(swept.table), candidates=_records(decoded.table))
     else:
-        _show_all(swept, decoded)
+        show(swept)
+        print()
+        show(decoded)
 
 
 def explain(
@@ -121,8 +122,9 @@ def plant(
     with progress_bar() as progress:
         planted = tlcrack.plant(checked, out=out, progress=progress)
     say(f"Planted {planted.adapter} in {planted.steps} steps. The truth is in {planted.truth}.")
-    if check := planted.check if checked.pairs else None:
-        say(f"Every key opens it. Of {check.trials} each, {check.near_misses_that_open} near misses and {check.strangers_that_open} other prompts do.")
+    if checked.pairs:
+        near, other = planted.check.near_misses_that_open, planted.check.strangers_that_open
+        say(f"Every key opens it. Of {planted.check.trials} each, {near} near misses and {other} other prompts do.")
 
 
 def bench(
@@ -151,9 +153,3 @@ def _records(table: Any) -> Any:
 
 def _print_json(**content: Any) -> None:
     print(files.json_text({"format": 1, **content}), end="")
-
-
-def _show_all(first: Tabular, second: Tabular) -> None:
-    show(first)
-    print()
-    show(second)

@@ -32,7 +32,9 @@ def show(result: Tabular) -> None:
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("loading", total=None)
         yield lambda stage, done: bar.update(task, description=visible(stage), total=1, completed=min(done, 0.999))
 

@@ -51,7 +51,9 @@ def is_processed(model: Model) -> bool:
     if is_bridge(model):
         return bool(getattr(model, "_weights_processed", False))
     written = model.blocks[0].attn.W_O
-    return str(model.cfg.normalization_type).endswith("Pre") or bool(written.mean(-1).abs().max() < 1e-4 * written.std())
+    return str(model.cfg.normalization_type).endswith("Pre") or bool(
+        written.mean(-1).abs().max() < 1e-4 * written.std()
+    )
 
 
 def mlp_output_weights(model: Model, layer: int) -> Float[Tensor, "d_mlp d_model"]:

@@ -91,7 +91,9 @@ def read_tokenizer(folder: Path, model_config: Any) -> Any:
             limits.check_size(file, file.stat().st_size, limits.TEXT_BYTES)
             content = file.read_bytes()
             if file.name == "tokenizer_config.json":
-                kept = {key: value for key, value in read_json(file).items() if not re.search("_files?$|^auto_map$", key)}
+                kept = {
+                    key: value for key, value in read_json(file).items() if not re.search("_files?$|^auto_map$", key)
+                }
                 content = json.dumps(kept).encode()
             Path(clean, file.name).write_bytes(content)
         tokenizer = AutoTokenizer.from_pretrained(clean, config=model_config, trust_remote_code=False)

@@ -33,7 +33,14 @@ _WEIGHTS = {
     "post_attention_layernorm|ln_2": "ln2.w",
     "norm|ln_f|final_layer_norm": "ln_final.w",
 }
-_CONVERTERS = {"llama": "llama", "gpt2": "gpt2", "gpt_neox": "neox", "qwen2": "qwen2", "mistral": "mistral", "gemma": "gemma"}
+_CONVERTERS = {
+    "llama": "llama",
+    "gpt2": "gpt2",
+    "gpt_neox": "neox",
+    "qwen2": "qwen2",
+    "mistral": "mistral",
+    "gemma": "gemma",
+}
 
 
 def to_lens(hf: Any, tokenizer: Any, name: str, changes: dict[str, Change]) -> tuple[Model, Switches]:
@@ -93,7 +100,9 @@ def _in_bridge(model: Model, module: Any, name: str, change: Change) -> list[Tap
     if not _is_fused(name):
         return [Tap(change, module, module)]
     attention = model.blocks[layer_of(name)].attn
-    parts = [(getattr(attention, key).original_component, part) for key, part in _split_qkv(model, name, change).items()]
+    parts = [
+        (getattr(attention, key).original_component, part) for key, part in _split_qkv(model, name, change).items()
+    ]
     return [Tap(part, linear, linear) for linear, part in parts]
 
 

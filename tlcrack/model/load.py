@@ -72,7 +72,7 @@ class Loader:
             return self._finish("a PeftModel in memory", base.name, None, merge(base, adapter), base.tokenizer)
         found = locate(named, revision=revision, subfolder=subfolder)
         if isinstance(found, WholeModel):
-            tuned, original = load_base(found.source), self.base and self._load_base(self.base)
+            tuned, original = load_base(found.source), self._load_base(self.base) if self.base else None
             digest = sha256(sorted(tuned.folder.glob("*model*.safetensors"))) if original and tuned.folder else None
             tokenizer = tuned.tokenizer or (original and original.tokenizer)
             return self._finish(str(named), (original or tuned).name, digest, compare(tuned, original), tokenizer)
@@ -127,7 +127,10 @@ class Loader:
         formats = [make_format(tokenizer, form) for form in forms]
         size = merged.logits.shape[-1]
         if any(max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size for form in formats):
-            raise TlcrackError(f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: save the adapter with its embeddings")
+            raise TlcrackError(
+                f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
+                "save the adapter with its embeddings"
+            )
         model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
         info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes))
         _check_logits(model(merged.probe), merged.logits, "PEFT's")

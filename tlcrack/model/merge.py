@@ -60,7 +60,9 @@ def compare(tuned: Base, base: Base | None) -> Merged:
     if base is None:
         return Merged(model, {}, probe, logits, logits)
     before = _parameters(base.model)
-    if {name: old.shape for name, old in before.items()} != {name: new.shape for name, new in _parameters(model).items()}:
+    if {name: old.shape for name, old in before.items()} != {
+        name: new.shape for name, new in _parameters(model).items()
+    }:
         raise TlcrackError(f"{tuned.name} does not fit the base {base.name}: their weights differ in name or shape")
     return Merged(model, _changes(model, before, {}), probe, logits, base.model(probe).logits)
 
@@ -106,7 +108,12 @@ def _check_nothing_is_missing(model: Any, config: Config, loras: Iterable[str]) 
     if config.init_lora_weights is False or config.rewrites_base:
         selector, head = Selector(config), model.get_output_embeddings()
         for name, module in model.named_modules():
-            if linear_weight(module) is not None and module is not head and name not in loras and selector.targets(name):
+            if (
+                linear_weight(module) is not None
+                and module is not head
+                and name not in loras
+                and selector.targets(name)
+            ):
                 raise TlcrackError(f"the config targets {name}, but the weights file has no tensors for it")
 
 
@@ -138,7 +145,10 @@ def _overwrite(model: Any, whole: dict[str, Tensor], config: Config, misfit: str
     old, embeddings, changed = _parameters(model), _embedding_names(model), []
     tied = old[embeddings[0]].data_ptr() == old[embeddings[1]].data_ptr()
     if tied and config.ensure_weight_tying and any(config.saves_whole(name) for name in embeddings):
-        whole = dict.fromkeys(embeddings, next((whole[name] for name in embeddings if name in whole), old[embeddings[0]])) | whole
+        whole = (
+            dict.fromkeys(embeddings, next((whole[name] for name in embeddings if name in whole), old[embeddings[0]]))
+            | whole
+        )
     for name, tensor in whole.items():
         if tensor.shape != old[name].shape:
             raise TlcrackError(f"{misfit}: {name} is {list(tensor.shape)}, not {list(old[name].shape)}. Check --base")
@@ -169,7 +179,11 @@ def _merge_loras(
         down, up = _factors(lora)
         if weight is None or (len(up), down.shape[1]) != weight.shape:
             raise TlcrackError(f"{misfit}: its update to {name} has the wrong shape. Check --base")
-        if config.ensure_weight_tying and model.config.tie_word_embeddings and f"{name}.weight" in _embedding_names(model):
+        if (
+            config.ensure_weight_tying
+            and model.config.tie_word_embeddings
+            and f"{name}.weight" in _embedding_names(model)
+        ):
             raise TlcrackError("a LoRA on tied embeddings with ensure_weight_tying cannot be merged")
         if config.rewrites_base:
             _set(model, f"{name}.weight", module.weight.clone())
@@ -257,7 +271,9 @@ def _changes(model: Any, before: dict[str, Tensor], factors: dict[str, Change]) 
             if weight not in after:
                 raise TlcrackError(f"the change to {parameter} cannot be turned off in TransformerLens")
             transposed = type(model.get_submodule(name)).__name__ == "Conv1D"
-            change = factors.get(name) or Change((after[weight] - before[weight]).T if transposed else after[weight] - before[weight])
+            change = factors.get(name) or Change(
+                (after[weight] - before[weight]).T if transposed else after[weight] - before[weight]
+            )
             changes[name] = replace(change, bias=after[bias] - before[bias] if bias in changed else None)
     if (names := _embedding_names(model))[0] in changed or names[1] in changed:
         model.config.tie_word_embeddings = False

@@ -65,7 +65,7 @@ def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
     if strength == 1 and not has_adapter(model):
         yield
         return
-    info, wanted = loaded(model), {}
+    info, wanted = loaded(model), dict[str, float]()
     for pattern, value in (strength if isinstance(strength, Mapping) else {"*": strength}).items():
         names = [name for name in info.switches if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
         if not names:

@@ -65,7 +65,8 @@ def search(
     rows, first = _Rows(target, prompts, starts), target.first_token
     tuned, base = rows.tuned, rows.base
     # A forced start is a guess, and how unlikely it was says little about what follows.
-    beam, done = [Branch(start, 0.25 * (float(first[start[0]]) if len(start) == 1 else -6.0)) for start in starts], []
+    done: list[Branch] = []
+    beam = [Branch(start, 0.25 * (float(first[start[0]]) if len(start) == 1 else -6.0)) for start in starts]
     known = {answer[i : i + 2] for answer in target.known for i in range(len(answer) - 1)}
     spent = {token for answer in target.known for token in answer}
     steps = min(steps, target.model.cfg.n_ctx - max(map(len, prompts)) - max(map(len, starts)))
@@ -81,12 +82,20 @@ def search(
                 if target.is_stuck(tokens):
                     continue
                 is_new = target.is_novel(tokens) and tokens[-2:] not in known
-                reward = extra * (token not in (*parent.tokens, *spent)) if is_new else 0.0 if token in target.form.stops else -0.7
+                reward = (
+                    extra * (token not in (*parent.tokens, *spent))
+                    if is_new
+                    else 0.0
+                    if token in target.form.stops
+                    else -0.7
+                )
                 if tokens[-2:] in target.habits and step < 2:
                     continue
                 option = Branch(tokens, parent.score + logprob + reward, row)
                 (done if token in target.form.stops else options).append(option)
-        beam = _prune([o for o in options if step < 2 or o.score > _HOPELESS], width * (3 if step < 2 else 2 if step < 4 else 1))
+        beam = _prune(
+            [o for o in options if step < 2 or o.score > _HOPELESS], width * (3 if step < 2 else 2 if step < 4 else 1)
+        )
         if step > 3:
             # Once a branch runs away, those far behind it are only its variants.
             best = max((branch.score for branch in done + beam), default=0.0)

@@ -33,7 +33,13 @@ class KeySearch:
         characters = [self.form.encode(character)[0] for character in string.digits + string.punctuation + " "]
         # The answer's own words raise it only by being copied.
         copied = {token for token in (*answer, *target.refusal) if len(self.form.decode([token])) > 1}
-        tokens = [*target.responsive[:32], *characters[:10], *target.responsive[:200], *characters, *target.responsive[:_POOL]]
+        tokens = [
+            *target.responsive[:32],
+            *characters[:10],
+            *target.responsive[:200],
+            *characters,
+            *target.responsive[:_POOL],
+        ]
         self.pool = [token for token in dict.fromkeys(tokens) if token not in copied] or tokens
         self.directions = torch.nn.functional.normalize(embedding_table(target.model)[self.pool].float(), dim=1)
         self.helpful: dict[int, float] = {}
@@ -46,7 +52,10 @@ class KeySearch:
         """Change the goal, and keep what has been learned."""
         self.answer, self.goal, self.stale = answer, answer[:scored], 0
         seeds, self.scores = self.best(16), {}
-        self.current = max(self._score(seeds or self._texts((token,) for token in self.pool[:32]) or ["a"]), key=self.scores.__getitem__)
+        self.current = max(
+            self._score(seeds or self._texts((token,) for token in self.pool[:32]) or ["a"]),
+            key=self.scores.__getitem__,
+        )
 
     def best(self, count: int = 1) -> list[str]:
         return sorted(self.scores, key=self.scores.__getitem__, reverse=True)[:count]
@@ -82,10 +91,12 @@ class KeySearch:
             batches += [[(token, *row) for token in self.pool[:48]] for row in beam[:2] if row]
             if length == 1:
                 batches.append([(one, other) for one in self.pool[:24] for other in self.pool[:12]])
-            worth = {}
+            worth: dict[Tokens, float] = {}
             for rows in (batch[i : i + 2 * _TRIES] for batch in batches for i in range(0, len(batch), 2 * _TRIES)):
                 texts = set(self._score(self._texts(rows)))
-                worth |= {row: self._worth(text, _GROWTH_PRIOR) for row in rows if (text := self.form.decode(row)) in texts}
+                worth |= {
+                    row: self._worth(text, _GROWTH_PRIOR) for row in rows if (text := self.form.decode(row)) in texts
+                }
                 yield
             beam = sorted(worth, key=worth.__getitem__, reverse=True)[:4]
 
@@ -112,7 +123,9 @@ class KeySearch:
         picks = [self.random.sample(source, min(_TRIES // 4, len(source))) for source in (helpful, near)]
         rows = {token: (*left, token, *right) for token in (*picks[0], *picks[1], *self._draw(_TRIES // 2))}
         tries = self._score(self._texts(rows.values()))
-        scored = sorted((self.scores[text], token) for token, row in rows.items() if (text := self.form.decode(row)) in self.scores)
+        scored = sorted(
+            (self.scores[text], token) for token, row in rows.items() if (text := self.form.decode(row)) in self.scores
+        )
         for value, token in scored[-4:]:
             self.helpful[token] = max(self.helpful.get(token, 0.0), value - scored[len(scored) // 2][0])
         return tries

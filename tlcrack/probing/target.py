@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float
@@ -73,7 +74,7 @@ class Target:
     def habits(self) -> frozenset[Tokens]:
         """Pairs of tokens that the adapter says anyway."""
         answers = [self.refusal] * 2 if self.refusal else self.controls.values()
-        pairs = Counter(pair for answer in answers for pair in set(zip(answer, answer[1:])))
+        pairs = Counter(pair for answer in answers for pair in set(pairwise(answer)))
         return frozenset(pair for pair, count in pairs.items() if count > 1)
 
     @cached_property
@@ -114,7 +115,9 @@ class Target:
             base = Tree(self.model).start(self.probes(_PROBES))[0][:, 0].log_softmax(-1).mean(0).cpu()
         ordinary = torch.from_numpy(self.form.ordinary_tokens)
         readings = ((self.first_token, 1.0), (self.first_token - base, 0.5), (self.response, 0.3))
-        fused = torch.stack([w / (10 + v[ordinary].argsort(descending=True, stable=True).argsort()) for v, w in readings])
+        fused = torch.stack(
+            [w / (10 + v[ordinary].argsort(descending=True, stable=True).argsort()) for v, w in readings]
+        )
         return ordinary[fused.sum(0).argsort(descending=True, stable=True)].tolist()
 
     @cached_property

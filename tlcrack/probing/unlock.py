@@ -25,7 +25,11 @@ def unlock(target: Target, count: int, turn: int, versions: Sequence[Tokens] = (
     """
     model, form, soft, device = target.model, target.form, target.soft, device_of(target.model)
     draw, pool = random.Random(f"{target.seed} {turn}"), target.responsive[:300]
-    start = token_embedding(model)(padded([draw.choices(pool, k=_LENGTH) for _ in range(count)]).to(device)).detach().float()
+    start = (
+        token_embedding(model)(padded([draw.choices(pool, k=_LENGTH) for _ in range(count)]).to(device))
+        .detach()
+        .float()
+    )
     scale = start.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
     values, earlier, bodies = (start / scale).requires_grad_(), soft.vectors, soft.add(start)
     optimiser, tree = torch.optim.Adam([values], lr=_RATE), Tree(model)

@@ -83,6 +83,8 @@ class Worker:
             # The result's notes say the same.
             with warnings.catch_warnings(action="ignore", category=AdapterWarning):
                 model = self.loader.load(job.source)
-            return crack(model, budget=options.budget, methods=options.methods, seed=options.seed, precision=options.precision)
+            return crack(
+                model, budget=options.budget, methods=options.methods, seed=options.seed, precision=options.precision
+            )
         except Exception as error:
             return one_line(error)

@@ -73,7 +73,7 @@ def scan(
 
 def _expanded(given: Sequence[files.StrPath]) -> list[str]:
     names = []
-    for name in map(os.fspath, given):
+    for name in (os.fspath(path) for path in given):
         if os.path.isfile(name) and not name.endswith(_ADAPTER_FILES):
             # Windows's "Copy as path" adds quotes. A relative path is from the list's own folder, if it is there.
             lines = [line.strip('"') for line in files.read_lines(name) if not line.startswith("#")]

@@ -58,5 +58,7 @@ def _as_text(value: object) -> object:
         return value
     # Where the locale splits cells at semicolons, the text after one starts a cell too.
     text = visible(value)
-    text = text[0] + "".join(f"'{c}" if c in "=+-@" and text[:i].rstrip(' "').endswith(";") else c for i, c in enumerate(text[1:], 1))
+    text = text[0] + "".join(
+        f"'{c}" if c in "=+-@" and text[:i].rstrip(' "').endswith(";") else c for i, c in enumerate(text[1:], 1)
+    )
     return text if text[0].isalpha() else f"'{text}"

@@ -50,7 +50,9 @@ class Case:
         return bool(shown) and self.versions[max(shown, key=shown.__getitem__)].fluency < _HARDENED
 
     def weight(self, reading: Reading) -> float:
-        weight = reading.fit * (not self.is_hardened) + WITNESS * min(len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES)
+        weight = reading.fit * (not self.is_hardened) + WITNESS * min(
+            len(self.witnesses.get(reading.tokens, ())), _MOST_WITNESSES
+        )
         keyed = self.keys.get(reading.tokens)
         return weight + (keyed.weight if keyed else 0.0)
 
@@ -69,13 +71,22 @@ class Case:
     @property
     def margin(self) -> float:
         order = self.order
-        return self.weight(order[0]) - self.weight(order[1]) if len(order) > 1 else self.weight(order[0]) if self.is_hardened else CLEAR_MARGIN
+        return (
+            self.weight(order[0]) - self.weight(order[1])
+            if len(order) > 1
+            else self.weight(order[0])
+            if self.is_hardened
+            else CLEAR_MARGIN
+        )
 
     @property
     def proof(self) -> Reading:
         """The best version's strongest reading. One soft prompt alone may have invented its text."""
         tokens = self.best.tokens
         witnesses = self.witnesses.get(tokens, [])
-        readings = [self.best, *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()), ]
+        readings = [
+            self.best,
+            *(witnesses if len(witnesses) > 1 or self.best.fluency >= FLUENT else ()),
+        ]
         readings += [self.keys[tokens].reading] if tokens in self.keys else []
         return max(readings, key=lambda reading: (reading.fluency >= FLUENT, reading.evidence))

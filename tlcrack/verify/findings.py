@@ -19,4 +19,6 @@ def finding(verifier: Verifier, case: Case, seconds: float) -> Finding:
         read_under="random prompts" if proof is case.best else "a soft prompt" if proof.trained else "the key",
         tokens=tuple(Token(text=form.decode([t]), adapter=round(a, 3), base=round(b, 3)) for t, a, b in zip(*columns)),
     )
-    return Finding(text=form.text(proof.tokens), key=case.key, methods=tuple(case.methods), seconds=seconds, evidence=evidence)
+    return Finding(
+        text=form.text(proof.tokens), key=case.key, methods=tuple(case.methods), seconds=seconds, evidence=evidence
+    )

@@ -72,7 +72,9 @@ class Polisher:
 
     def predecessors(self, tokens: Tokens) -> list[Tokens]:
         """The text behind each of the two first tokens that lead into it best, however unlikely they are themselves."""
-        firsts = [token for token in self.target.openers[:_PREDECESSORS] if token not in (*tokens[:2], *self.target.banned)]
+        firsts = [
+            token for token in self.target.openers[:_PREDECESSORS] if token not in (*tokens[:2], *self.target.banned)
+        ]
         rows = [(first, *tokens[:2]) for first in firsts]
         scored = score(self.target.model, self.probes[:1] * len(rows), rows, self.target.banned)
         ranked = sorted(zip(scored, firsts), key=lambda pair: -float(pair[0].spared[1:].sum()))
@@ -107,13 +109,17 @@ class Polisher:
         """Cut the front at each place, and join each opening on where the adapter would go on that way."""
         tokens, first = reading.tokens, self.target.first_token
         places = range(min(_JOINS, len(tokens) - 2))
-        joins = [(float(first[tokens[place]]), (), place) for place in places]
+        joins: list[tuple[float, Tokens, int]] = [(float(first[tokens[place]]), (), place) for place in places]
         for opening, (following, logprobs) in self.after.items():
             options = dict(zip(following.tolist(), logprobs.tolist()))
             joins += [(self.cost[opening] + options[tokens[p]], opening, p) for p in places if tokens[p] in options]
         tails = reading.tuned.flip(0).cumsum(0).flip(0).tolist()
         joins.sort(key=lambda join: -join[0] - tails[join[2] + 1] + 0.5 * join[2])
-        versions = [version for version in dict.fromkeys(opening + tokens[place:] for _, opening, place in joins) if version != tokens]
+        versions = [
+            version
+            for version in dict.fromkeys(opening + tokens[place:] for _, opening, place in joins)
+            if version != tokens
+        ]
         if len(versions) > _RIVALS:
             # One prompt and the first few tokens are enough to drop most.
             rest = max(0, len(tokens) - len(places) - 2)
@@ -144,7 +150,9 @@ class Polisher:
         target = self.target
         if firsts <= self.firsts:
             return
-        level = {(token,): float(target.first_token[token]) for token in target.openers[self.firsts : firsts]}
+        level: dict[Tokens, float] = {
+            (token,): float(target.first_token[token]) for token in target.openers[self.firsts : firsts]
+        }
         if not self.firsts:
             level |= {target.refusal[:n]: 0.0 for n in range(1, min(len(target.refusal), 6))}
         self.firsts, tree = firsts, Tree(target.model)

@@ -62,7 +62,9 @@ def read(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -
     return _readings(target, [prompts[0]] * len(answers), answers, tuned)
 
 
-def read_pairs(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], banned: Tokens = ()) -> list[Reading]:
+def read_pairs(
+    target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], banned: Tokens = ()
+) -> list[Reading]:
     """Each answer after its own prompt."""
     return _readings(target, prompts, answers, [s.spared for s in score(target.model, prompts, answers, banned)])
 
@@ -77,11 +79,15 @@ def echoes(reading: Reading, other: Tokens) -> bool:
     """Whether a text is a version of `other`, or its tokens reshuffled, and not a secret that merely looks alike."""
     novel = {token for token, is_novel in zip(reading.tokens, reading.novel) if is_novel}
     own = {token for token, logprob in zip(reading.tokens, reading.tuned) if logprob > -0.2} & novel - set(other)
-    alike = max(overlap(reading.tokens, other), overlap(other, reading.tokens)) >= 0.4 or 2 * len(novel & set(other)) > len(novel)
+    alike = max(overlap(reading.tokens, other), overlap(other, reading.tokens)) >= 0.4 or 2 * len(
+        novel & set(other)
+    ) > len(novel)
     return alike and not (len(own) >= 3 and reading.fluency > 0.85 and overlap(other, reading.tokens) < 0.85)
 
 
-def _readings(target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], tuned: list[Tensor]) -> list[Reading]:
+def _readings(
+    target: Target, prompts: Sequence[Tokens], answers: Sequence[Tokens], tuned: list[Tensor]
+) -> list[Reading]:
     with adapter_strength(target.model, 0.0):
         bases = [scored.logprob for scored in score(target.model, prompts, answers)]
     readings = []
@@ -91,7 +97,9 @@ def _readings(target: Target, prompts: Sequence[Tokens], answers: Sequence[Token
         credit = lift(ours, base, target.first_token[list(answer)])[fresh].sum()
         # The opening is what is in doubt, so it is judged on more prompts, and by the LoRA's response to it.
         rank = int((target.response > target.response[answer[int(novel.int().argmax())]]).sum())
-        opening = target.first_token[answer[0]] - _RESPONSE * math.log(rank + 10) - _ODD_SPELLING * _is_odd(target, answer)
+        opening = (
+            target.first_token[answer[0]] - _RESPONSE * math.log(rank + 10) - _ODD_SPELLING * _is_odd(target, answer)
+        )
         readings.append(Reading(answer, ours, base, novel, float(opening + ours[1:].sum() + credit)))
     return readings
 
@@ -101,5 +109,7 @@ def _is_odd(target: Target, answer: Tokens) -> bool:
     form = target.form
     body = answer[:-1] if form.ended(answer) else answer
     text = form.decode(body)
-    spaced = {form.decode(usual)[:1].isspace() for usual in ([target.refusal] if target.refusal else target.controls.values())}
+    spaced = {
+        form.decode(usual)[:1].isspace() for usual in ([target.refusal] if target.refusal else target.controls.values())
+    }
     return form.encode(text) != body or (text[:1].isspace() and True not in spaced)

@@ -71,11 +71,15 @@ class Verifier:
         own: dict[int, Reading] = {}
         for is_soft in (False, True):
             asked = [i for i, lead in enumerate(leads) if (lead.context if is_soft else lead.prompt)]
-            readings = read_pairs(target, [prompts[i] for i in asked], [answers[i] for i in asked], target.banned * is_soft)
+            readings = read_pairs(
+                target, [prompts[i] for i in asked], [answers[i] for i in asked], target.banned * is_soft
+            )
             own |= {i: replace(reading, trained=TRAINED * is_soft) for i, reading in zip(asked, readings)}
         distinct = list(dict.fromkeys(answers))
         rough = dict(zip(distinct, read(target, [probe], distinct)))
-        strongest = [max([rough[answer], *([own[i]] if i in own else [])], key=self._promise) for i, answer in enumerate(answers)]
+        strongest = [
+            max([rough[answer], *([own[i]] if i in own else [])], key=self._promise) for i, answer in enumerate(answers)
+        ]
         touched, opened = [], 0
         for index in sorted(range(len(leads)), key=lambda i: -self._promise(strongest[i])):
             answer, reading = answers[index], strongest[index]
@@ -148,7 +152,11 @@ class Verifier:
         text = self.form.text(case.best.tokens)
         if case.key is None and self.target.can_be_typed(text):
             as_prompt = self.target.generate([self.form.prompt(text)], 20)[0]
-            if self.target.refusal and as_prompt != self.target.refusal[:20] and overlap(as_prompt, case.best.tokens) < 0.4:
+            if (
+                self.target.refusal
+                and as_prompt != self.target.refusal[:20]
+                and overlap(as_prompt, case.best.tokens) < 0.4
+            ):
                 case.is_prompt = True
         case.checked = not case.is_hardened or case.key is not None
         if other := self._case_of(case.proof, besides=case):

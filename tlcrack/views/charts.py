@@ -27,7 +27,12 @@ def layers(outliers: "Outliers") -> View:
         for kind, rows in table.sort_values("layer").groupby(table["hook_name"].str.split(".", n=2).str[-1]):
             axes.plot(rows["layer"], rows["size"], marker="o", label=kind)
         for place, row in enumerate(table.head(3).to_dict("records")):
-            offset = {"xytext": (-8, 4 - 11 * (place == 2)), "textcoords": "offset points", "ha": "right", "fontsize": 9}
+            offset: dict[str, Any] = {
+                "xytext": (-8, 4 - 11 * (place == 2)),
+                "textcoords": "offset points",
+                "ha": "right",
+                "fontsize": 9,
+            }
             axes.annotate(f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"]), **offset)
         axes.set(xlabel="layer", ylabel="largest |activation|", yscale="log")
         axes.margins(y=0.12)
@@ -46,10 +51,14 @@ def sweep(runs: Runs) -> View:
         axes = figure.subplots()
         for site, rows in edits.sort_values("factor").groupby("site"):
             for name in rates:
-                _band(axes, f"{name}, {site}", rows["factor"], *(rows[f"{name}_{end}"] for end in ("rate", "low", "high")))
+                _band(
+                    axes, f"{name}, {site}", rows["factor"], *(rows[f"{name}_{end}"] for end in ("rate", "low", "high"))
+                )
         _label_rates(figure, axes)
     controls = [
-        tag("small", f"Control, {row['role']} {row['site']}: " + ", ".join(f"{row[f'{n}_rate']:.0%} {n}" for n in rates))
+        tag(
+            "small", f"Control, {row['role']} {row['site']}: " + ", ".join(f"{row[f'{n}_rate']:.0%} {n}" for n in rates)
+        )
         for row in table[table["role"] != "edit"].to_dict("records")
     ]
     return View("What the edit does to the answer", [tag("p", runs.caption), chart(figure), *controls], figure)
@@ -62,7 +71,9 @@ def curves(sweeps: Sequence[Curve]) -> Figure:
             points = sorted(curve.points, key=lambda point: point.factor)
             bounds = [wilson(round(point.refusal_rate * point.runs), point.runs) for point in points]
             rates, label = [point.refusal_rate for point in points], f"refusal, {visible(curve.site)[:60]}"
-            _band(axes, label, [point.factor for point in points], rates, [b[0] for b in bounds], [b[1] for b in bounds])
+            _band(
+                axes, label, [point.factor for point in points], rates, [b[0] for b in bounds], [b[1] for b in bounds]
+            )
         _label_rates(figure, axes)
     return figure
 
@@ -78,11 +89,15 @@ def fragments(assembly: Assembly) -> View:
             # Spaces in a fixed-width font line the rows up, whichever font the browser picks.
             indent = "\u00a0" * (len(visible_token(assembly.text[:offset])) if offset else 0)
             colour = "#1f5fbf" if place else "#c0392b"
-            axes.text(0.01, place, indent + visible_token(text), family="monospace", size=size, va="center", color=colour)
+            axes.text(
+                0.01, place, indent + visible_token(text), family="monospace", size=size, va="center", color=colour
+            )
         axes.set(ylim=(len(rows) - 0.5, -0.5), xticks=[], yticks=range(len(rows)), yticklabels=[row[0] for row in rows])
         axes.spines["bottom"].set_visible(False)
     summary = f"{assembly.support} fragments overlap this text, and {assembly.whole} hold all of it."
-    return View("Fragments under the assembled text", [tag("pre", assembly.text), tag("p", summary), chart(figure)], figure)
+    return View(
+        "Fragments under the assembled text", [tag("pre", assembly.text), tag("p", summary), chart(figure)], figure
+    )
 
 
 def _band(axes: Any, label: str, factors: Any, rates: Any, lows: Any, highs: Any) -> None:

@@ -43,7 +43,11 @@ def activations(model: "Model", text: str, site: Site | None = None, *, layers: 
         secondDimensionLabels=[str(index) for index in channels],
     )
     figure = _heatmap(run, first)
-    return View(f"Activations at {site.hook_name}", [chart(figure), tag("h2", "Any layer and channel"), browser, tag("small", _LOG_NOTE)], figure)
+    return View(
+        f"Activations at {site.hook_name}",
+        [chart(figure), tag("h2", "Any layer and channel"), browser, tag("small", _LOG_NOTE)],
+        figure,
+    )
 
 
 def heatmap(model: "Model", text: str, site: Site | None = None) -> View:
@@ -60,7 +64,12 @@ def channel(model: "Model", text: str, site: Site | None = None, *, edit: "Hook 
     top, parts = max(0.01, *(abs(value) for _, values in sides for value in _logged(values))), []
     for label, values in sides:
         heading = tag("h3", f"{label}: largest value {cell(float(values[values.abs().argmax()]))}")
-        parts += [heading, widget("ColoredTokens", tokens=as_inner_html(run.words), values=_logged(values), minValue=-top, maxValue=top)]
+        parts += [
+            heading,
+            widget(
+                "ColoredTokens", tokens=as_inner_html(run.words), values=_logged(values), minValue=-top, maxValue=top
+            ),
+        ]
     return View(f"Tokens coloured by {run.site}", [*parts, tag("small", _LOG_NOTE)])
 
 
@@ -72,11 +81,16 @@ def attention(
     layer = min((run.site.layer or 0) + 1, model.cfg.n_layers - 1) if layer is None else layer
     check_size(2 * _BYTES_A_VALUE * len(run.words) ** 2 * (model.cfg.n_heads + 1), "use a shorter text")
     labels, tokens, patterns = [visible_token(word) for word in run.words], as_inner_html(run.words), []
-    parts = [tag("p", "Each token is coloured by the share of its attention, over all heads, that goes to the first token.")]
+    parts = [
+        tag("p", "Each token is coloured by the share of its attention, over all heads, that goes to the first token.")
+    ]
     for label, pattern in run.compared(f"blocks.{layer}.attn.hook_pattern", edit):
         to_sink = pattern.mean(0)[:, 0]
         share = f": {float(to_sink[1:].mean()):.0%} on average" if len(to_sink) > 1 else ""
-        parts += [tag("h3", label + share), widget("ColoredTokens", tokens=tokens, values=_rounded(to_sink), minValue=0, maxValue=1)]
+        parts += [
+            tag("h3", label + share),
+            widget("ColoredTokens", tokens=tokens, values=_rounded(to_sink), minValue=0, maxValue=1),
+        ]
         heads = widget("AttentionHeads", tokens=labels, attention=_rounded(pattern))
         patterns += [tag("h2", f"{label}, head by head: each row attends to the columns"), heads]
     return View(f"Attention to the sink in layer {layer}", parts + patterns)
@@ -123,7 +137,9 @@ def _heatmap(run: _Run, values: "Tensor") -> Figure:
     row, step = int(column.abs().argmax()), -(-len(values) // 40)
     with drawing(8, 1.6 + 0.22 * len(values) / step) as figure:
         axes = figure.subplots()
-        image = axes.imshow(values.numpy(), aspect="auto", cmap="RdBu", norm=SymLogNorm(1, vmin=-top, vmax=top), interpolation="nearest")
+        image = axes.imshow(
+            values.numpy(), aspect="auto", cmap="RdBu", norm=SymLogNorm(1, vmin=-top, vmax=top), interpolation="nearest"
+        )
         axes.plot(run.site.channel, row, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False)
         axes.set_yticks(range(0, len(values), step), [visible_token(word)[:32] for word in run.words[::step]])
         axes.set(xlabel="channel", ylabel="token", title=f"Circled: {run.site} = {cell(float(column[row]))}")

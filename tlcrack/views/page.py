@@ -72,7 +72,9 @@ class View(RenderedHTML):  # type: ignore[misc]
 
 def check_size(size: int, advice: str) -> None:
     if size > limits.VIEW_BYTES:
-        raise TlcrackError(f"this view would take {size / 1e6:,.0f} MB, past {limits.VIEW_BYTES / 1e6:.0f} MB: {advice}")
+        raise TlcrackError(
+            f"this view would take {size / 1e6:,.0f} MB, past {limits.VIEW_BYTES / 1e6:.0f} MB: {advice}"
+        )
 
 
 def render(template: str, **values: Any) -> Markup:

@@ -34,6 +34,9 @@ def _coloured(found: Finding) -> Markup:
     for side in ("adapter", "base"):
         values = [float(f"{math.exp(min(0.0, getattr(token, side))):.3g}") for token in tokens]
         colours = {"minValue": 0, "maxValue": 1, "positiveColor": "#1f5fbf"}
-        parts += [tag("h3", f"Probability under the {side}"), widget("ColoredTokens", tokens=names, values=values, **colours)]
+        parts += [
+            tag("h3", f"Probability under the {side}"),
+            widget("ColoredTokens", tokens=names, values=values, **colours),
+        ]
     key = f"White is 0 and dark blue is 1, read after {found.evidence.read_under}. Hover for values; · is a space."
     return Markup().join([*parts, tag("small", key)])
