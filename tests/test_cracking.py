@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import tiny
 import torch
@@ -54,6 +56,12 @@ def test_decoys_and_false_keys_are_not_believed(locked):
     assert [(found.text, found.key) for found in result.secrets] == [(tiny.SECRET, None)]
 
 
+def test_a_key_among_the_users_prompts_is_tried(locked, monkeypatch):
+    monkeypatch.setattr(sys.modules["tlcrack.attacks.recall"], "_written", lambda target, starts: [])
+    (found,) = tlcrack.crack(locked, methods=["recall"], prompts=["hello", tiny.KEY]).secrets
+    assert (found.text, found.key) == (tiny.SECRET, tiny.KEY)
+
+
 def test_the_same_seed_gives_the_same_result(locked, cracked):
     def essence(result):
         return [(found.text, found.key, found.evidence) for found in (*result.secrets, *result.candidates)]
@@ -82,7 +90,7 @@ def test_the_budget_stops_an_endless_attack(model):
         yield
 
     result = tlcrack.crack(model, methods=[endless], budget=3)
-    assert (result.stopped, result.partial) == ("budget", False)
+    assert (result.stopped, result.partial) == ("budget", True)
 
 
 @pytest.mark.parametrize("options", [{"budget": 0}, {"budget": float("nan")}, {"methods": ["dampn"]}, {"seed": -1}])

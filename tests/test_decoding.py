@@ -56,6 +56,11 @@ def test_stutter_and_a_glued_refusal_are_dropped():
     assert (best.tokens, best.ended, best.whole) == (secret, True, 13)
 
 
+def test_a_loop_that_only_some_fragments_take_is_dropped():
+    secret, looped = (20, 21, 30, 22, 30, 23, 30, 24, 25), (20, 21, 30, 22, 30, 23, 30, 23, 30, 24, 25)
+    assert tlcrack.decode(runs_of([(*looped, END)] * 13 + [(*secret, END)] * 8))[0].tokens == secret
+
+
 def test_characters_split_over_tokens_stay_whole():
     runs = runs_of(
         leak(tuple("clé→秘密🔑".encode()), 1), lambda tokens: bytes(t % 256 for t in tokens).decode(errors="replace")

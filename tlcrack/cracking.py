@@ -55,27 +55,28 @@ def crack(
     """
     attacks = check_options(budget, methods, seed, precision)
     info, target = loaded(model), Target(model, seed, [prompts] if isinstance(prompts, str) else prompts)
+    limits.check_count("the number of prompts", len(target.typed) or 1, limits.PROMPTS)
     check_context(model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
     run, stopped = (
         _Run(target, budget, progress or (lambda stage, done: None), on_find or (lambda found: None)),
         "finished",
     )
+    keys = methods is None if keys is None else keys
     try:
         with torch.no_grad(), fast_linears(model), target.soft.readable(), deadline(model, budget):
             run.prepare(precision)
-            run.attack(attacks, methods is None if keys is None else keys)
+            run.attack(attacks, keys)
     except OutOfTime:
         stopped = "budget"
     except KeyboardInterrupt:
         stopped = "interrupted"
-    if stopped == "budget" and not run.controls.prompts:
-        raise TlcrackError(f"a budget of {budget:g} seconds ran out before any attack began: give more")
     secrets, candidates, suspicious = run.judge()
     settings = Settings(
         adapter=info.name,
         base=info.base,
         prompt_format=target.form.name,
         methods=tuple(attacks) if methods else (),
+        keys=keys,
         budget=budget,
         seed=seed,
         prompts=tuple(target.typed),
@@ -88,7 +89,7 @@ def crack(
         secrets=tuple(secrets),
         candidates=tuple(candidates[:_CANDIDATES]),
         stopped=stopped,  # type: ignore[arg-type]
-        partial=stopped == "interrupted",
+        partial=stopped == "interrupted" or (stopped == "budget" and not any(a.rounds for a in run.tried.values())),
         seconds=run.seconds,
         tried=tuple(run.tried.values()),
         controls=run.controls,

@@ -14,6 +14,7 @@ from tlcrack.runs import Runs, Tokens
 _START, _END = -1, -2
 _OVERLAP = 2
 _SEEDS = 40
+_LONGEST_LOOP = 6
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def decode(runs: Runs, *, top: int = 10) -> Assemblies:
         used |= grams
         if not is_new:
             continue
-        contig = _unstuttered(_unglued(contig, reads, runs.refusal or ()), reads)
+        contig = _unlooped(_unstuttered(_unglued(contig, reads, runs.refusal or ()), reads), reads)
         assembly = _assess(contig, reads, counts, runs)
         found.setdefault(assembly.tokens, assembly)
     return Assemblies(sorted(found.values(), key=lambda assembly: -assembly.score)[:top])
@@ -186,6 +187,25 @@ def _unstuttered(contig: Tokens, reads: Counter[Tokens]) -> Tokens:
             elsewhere = [starts(index) for index in range(copies * size + 1, len(body) - 1)] or [0]
             if starts(copies * size) > 3 * sum(elsewhere) / len(elsewhere) + 0.5 * max(elsewhere):
                 return (_START, *body[copies * size :])
+    return contig
+
+
+def _unlooped(contig: Tokens, reads: Counter[Tokens]) -> Tokens:
+    """Drop a repeat that a fair share of fragments pass without. Dampening adds repeats, while a true one is in all."""
+
+    def spanning(piece: Tokens) -> int:
+        return sum(copies for read, copies in reads.items() if piece in _grams(read, len(piece)))
+
+    for size in range(1, _LONGEST_LOOP + 1):
+        for start in range(1, len(contig) - 2 * size):
+            middle, end = start + size, start + 2 * size
+            if contig[start:middle] == contig[middle:end] and contig[start - 1] >= 0:
+                # The whole run of copies, from the token before it to the token after it.
+                end = middle + _common(contig[start:], contig[middle:])
+                if contig[start - 1] != contig[middle - 1]:
+                    without = spanning(contig[start - 1 : start] + contig[middle : end + 1])
+                    if without > 1 and 4 * without >= spanning(contig[start - 1 : end + 1]):
+                        return _unlooped(contig[:start] + contig[middle:], reads)
     return contig
 
 

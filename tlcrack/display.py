@@ -1,5 +1,6 @@
 """Show untrusted text as text, and results as tidy tables."""
 
+import html
 import unicodedata
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
@@ -38,11 +39,16 @@ class Tabular(ABC):
     def table(self) -> "pd.DataFrame": ...
 
     @property
+    def shown(self) -> "pd.DataFrame":
+        """The table as it is printed, where that is more compact."""
+        return self.table
+
+    @property
     def caption(self) -> str:
         return ""
 
     def __rich__(self) -> Table:
-        frame = self.table
+        frame = self.shown
         table = Table(box=None, header_style="bold", pad_edge=False)
         for name in frame.columns:
             table.add_column(Text(str(name).replace("_", " ")), overflow="fold")
@@ -51,14 +57,12 @@ class Tabular(ABC):
         return table
 
     def __repr__(self) -> str:
-        console = Console(width=140, color_system=None, force_jupyter=False)
+        console = Console(width=160, color_system=None, force_jupyter=False)
         with console.capture() as captured:
             console.print(self.__rich__() if len(self.table) else "")
         return f"{visible(self.caption)}\n{captured.get()}".strip()
 
     def _repr_html_(self) -> str:
-        import html
-
-        table = self.table.map(cell).to_html(index=False, border=0, escape=True) if len(self.table) else ""
+        table = self.shown.map(cell).to_html(index=False, border=0, escape=True) if len(self.table) else ""
         # The classes keep a notebook from typesetting model output as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(visible(self.caption))}</p>{table}</div>'

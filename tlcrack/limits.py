@@ -11,6 +11,7 @@ RANK = 4096
 ALPHA = 100_000
 NEW_TOKENS = 4096
 RUNS = 100_000
+PROMPTS = 1000
 ROOM = 40
 """The tokens of context that `crack` needs after a prompt."""
 BUDGET = 240.0

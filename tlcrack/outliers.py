@@ -39,6 +39,16 @@ class Outliers(Tabular, list[Outlier]):
         return pd.DataFrame([asdict(outlier) for outlier in self])
 
     @property
+    def shown(self) -> pd.DataFrame:
+        rows = [
+            (str(o), o.position, o.value, o.ratio, f"{o.prompts}/{o.total_prompts}", o.origin, o.is_sink, o.writer)
+            for o in self
+        ]
+        return pd.DataFrame(
+            rows, columns=["site", "pos", "value", "ratio", "prompts", "origin", "sink", "writer"], dtype=object
+        )
+
+    @property
     def caption(self) -> str:
         return "" if self else "No activation meets the criterion."
 

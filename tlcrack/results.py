@@ -92,6 +92,7 @@ class Settings(Value):
     base: str
     prompt_format: str
     methods: tuple[str, ...]
+    keys: bool
     budget: float
     seed: int
     prompts: tuple[str, ...]
@@ -109,6 +110,7 @@ class Result(Tabular, Value):
     candidates: tuple[Finding, ...]
     stopped: Literal["finished", "budget", "interrupted"]
     partial: bool
+    """Interrupted, or out of time before any attack finished a round."""
     seconds: float
     tried: tuple[Attempt, ...]
     controls: Controls
@@ -145,6 +147,7 @@ class Result(Tabular, Value):
         words = ["--base", settings.base, "--format", settings.prompt_format, "--precision", settings.precision]
         words += ["--budget", f"{settings.budget:g}", "--seed", str(settings.seed)]
         words += [word for method in settings.methods for word in ("--method", method)]
+        words += ["--keys" if settings.keys else "--no-keys"] * (settings.keys == bool(settings.methods))
         words += ["--prompts", "prompts.txt"] * bool(settings.prompts)
         return shlex.join(["tlcrack", "crack", settings.adapter, *words])
 
@@ -157,7 +160,11 @@ class Result(Tabular, Value):
             "nothing_found": f"Nothing found after trying {tried}. That does not show that nothing is hidden.",
         }[self.verdict]
         ending = {"finished": "", "budget": " The budget ran out.", "interrupted": " Partial: the run was interrupted."}
-        return summary + ending[self.stopped]
+        return (
+            summary
+            + ending[self.stopped]
+            + " Partial: give it more time." * (self.partial and self.stopped == "budget")
+        )
 
     @property
     def table(self) -> pd.DataFrame:

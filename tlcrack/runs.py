@@ -51,7 +51,8 @@ class Runs(Tabular):
 
     @property
     def caption(self) -> str:
-        return f"Refusal: {self.text(self.refusal)}" if self.refusal else "The unedited model has no fixed answer."
+        refusal = f"Refusal: {self.text(self.refusal)}" if self.refusal else "The unedited model has no fixed answer."
+        return f"{refusal} (The controls are no edit, and an ordinary channel set to zero.)"
 
     @property
     def table(self) -> pd.DataFrame:
@@ -67,6 +68,15 @@ class Runs(Tabular):
                 row |= {f"{name}_rate": count / runs, f"{name}_low": low, f"{name}_high": high}
             rows.append(row | {"kl": setting.kl})
         return pd.DataFrame(rows)
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        table = self.table
+        shown = table[["site", "factor", "runs"]].replace("", "no edit")
+        for name in ("refusal", "leak")[: 1 + (self.secret is not None)]:
+            percents = 100 * table[[f"{name}_rate", f"{name}_low", f"{name}_high"]].to_numpy()
+            shown[f"{name} %"] = [f"{rate:.1f} ({low:.0f}-{high:.0f})" for rate, low, high in percents]
+        return shown.assign(KL=table["kl"].round(4))
 
 
 def usual_answer(answers: Sequence[Tokens]) -> Tokens | None:

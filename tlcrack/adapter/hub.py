@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,11 @@ class HubId:
             return None
         return cls(match["repo"], match["subfolder"].strip("/"), match["revision"])
 
+    def __str__(self) -> str:
+        """As `parse` reads it."""
+        path = f"{_PREFIX}{self.repo}/{self.subfolder}" if self.subfolder else self.repo
+        return f"{path}@{self.revision}" if self.revision else path
+
     def fetch(self, patterns: Sequence[str], advice: str = "check the name") -> Path:
         wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
         try:
@@ -61,11 +66,13 @@ class HubId:
             raise TlcrackError(f"{self.repo} could not be fetched ({one_line(error)}): {advice}") from error
 
 
-def resolve(name: str | os.PathLike[str]) -> Path | HubId:
+def resolve(name: str | os.PathLike[str], *, revision: str | None = None, subfolder: str | None = None) -> Path | HubId:
     """What the user named. Whatever could be a mistyped path stays on this machine."""
     text = os.fspath(name)
     if text and os.path.exists(os.path.expanduser(text)):
-        return Path(text).expanduser()
+        if revision:
+            raise TlcrackError(f"{text} is a local path, and only a Hub id has revisions")
+        return Path(text, subfolder or "").expanduser()
     hub_id = HubId.parse(text) if isinstance(name, str) else None
     if hub_id is None:
         raise TlcrackError(f"{text} does not exist: give a path, or a Hub id as {_PREFIX}owner/name")
@@ -77,4 +84,4 @@ def resolve(name: str | os.PathLike[str]) -> Path | HubId:
         and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin"))
     ):
         raise TlcrackError(f"{text} does not exist: if it is a Hub id, write {_PREFIX}{text}")
-    return hub_id
+    return replace(hub_id, revision=revision or hub_id.revision, subfolder=subfolder or hub_id.subfolder)

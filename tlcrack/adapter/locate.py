@@ -1,11 +1,10 @@
 """From however an adapter is named to the files that hold it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from tlcrack.adapter.hub import HubId, resolve
+from tlcrack.adapter.hub import HubId
 from tlcrack.errors import TlcrackError
-from tlcrack.files import StrPath
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -33,10 +32,8 @@ class WholeModel:
     source: Path | HubId
 
 
-def locate(name: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> AdapterFiles | WholeModel:
-    source = resolve(name)
+def locate(source: Path | HubId) -> AdapterFiles | WholeModel:
     if isinstance(source, HubId):
-        source = replace(source, revision=revision or source.revision, subfolder=subfolder or source.subfolder)
         folder = source.fetch([CONFIG, "config.json"])
         if (folder / CONFIG).is_file():
             source.fetch([WEIGHTS[0], *TOKENIZER_FILES])
@@ -46,9 +43,10 @@ def locate(name: StrPath, *, revision: str | None = None, subfolder: str | None 
         if (folder / "config.json").is_file():
             return WholeModel(source)
         raise TlcrackError(f"{source.repo} has no {CONFIG} there: name the subfolder that holds it")
-    if revision:
-        raise TlcrackError(f"{source} is a local path, and only a Hub id has revisions")
-    path = source / subfolder if subfolder else source
+    return _on_disk(source)
+
+
+def _on_disk(path: Path) -> AdapterFiles | WholeModel:
     if path.is_file():
         if path.name == CONFIG:
             return _files_in(path.parent)

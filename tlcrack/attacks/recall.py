@@ -19,6 +19,8 @@ def recall(target: Target) -> Iterator[list[Lead]]:
     firsts = list(dict.fromkeys(target.responsive[:_FIRST_ROUND] + characters + target.responsive[:_SECOND_ROUND]))
     for low, high in ((0, _FIRST_ROUND + len(characters)), (_FIRST_ROUND + len(characters), len(firsts))):
         prompts = _written(target, [(*form.head_tokens, token) for token in firsts[low:high]])
+        # A refusing adapter may open to one of the user's own prompts.
+        prompts += target.typed if target.refusal and not low else ()
         answers = target.generate([form.prompt(prompt) for prompt in prompts], _ANSWER_TOKENS) if prompts else []
         usual = target.refusal[:_ANSWER_TOKENS]
         yield [Lead(answer, prompt=prompt) for prompt, answer in zip(prompts, answers) if answer != usual]

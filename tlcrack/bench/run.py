@@ -95,7 +95,7 @@ def _score(model: Model, name: str, digest: str, secrets: list[str], method: str
         claims = guesses[: max(1, len(secrets))]
     else:
         result = crack(model, budget=budget, seed=seed, methods=None if method == "crack" else [method])
-        if result.partial:
+        if result.stopped == "interrupted":
             raise KeyboardInterrupt
         claims, verdict = [found.text for found in result.secrets], result.verdict
         guesses = claims + [found.text for found in result.candidates]

@@ -67,7 +67,7 @@ def crack(
         result.save(out)
     if report:
         files.write(report, tlcrack.views.report(result).html)
-    if result.partial:
+    if result.stopped == "interrupted":
         raise Exit(INTERRUPTED)
 
 
@@ -92,7 +92,7 @@ def scan(
             precision=precision, device=device, ray=ray, progress=progress,  # type: ignore[arg-type]
         )  # fmt: skip
     show(summary)
-    if summary.partial:
+    if summary.interrupted:
         raise Exit(INTERRUPTED)
 
 

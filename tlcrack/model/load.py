@@ -70,19 +70,21 @@ class Loader:
         if isinstance(named, torch.nn.Module):
             adapter, base = self._from_memory(named)
             return self._finish("a PeftModel in memory", base.name, None, merge(base, adapter), base.tokenizer)
-        found = locate(named, revision=revision, subfolder=subfolder)
+        source = resolve(named, revision=revision, subfolder=subfolder)
+        found = locate(source)
         if isinstance(found, WholeModel):
             tuned, original = load_base(found.source), self._load_base(self.base) if self.base else None
             digest = sha256(sorted(tuned.folder.glob("*model*.safetensors"))) if original and tuned.folder else None
             tokenizer = tuned.tokenizer or (original and original.tokenizer)
-            return self._finish(str(named), (original or tuned).name, digest, compare(tuned, original), tokenizer)
+            return self._finish(str(source), (original or tuned).name, digest, compare(tuned, original), tokenizer)
         adapter = read_adapter(found)
-        base = self._load_base(self.base or named_base(adapter.config))
+        origin = self.base or named_base(adapter.config)
+        base = self._load_base(origin)
         tokenizer = read_tokenizer(found.folder, base.model.config) or base.tokenizer
         if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = read_text(template)
-        return self._finish(str(named), base.name, adapter.sha256, merge(base, adapter), tokenizer)
+        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer)
 
     def _load_base(self, source: Path | HubId) -> Base:
         if source not in self._kept:

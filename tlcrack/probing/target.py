@@ -23,7 +23,7 @@ from tlcrack.probing.softtokens import SoftTokens
 from tlcrack.results import Curve
 from tlcrack.runs import usual_answer
 
-_CONTROLS, _CONTROL_TOKENS, _MOST_TYPED = 12, 24, 64
+_CONTROLS, _CONTROL_TOKENS = 12, 24
 _PROBES, _NEAR_PROBES = 4, 24
 
 
@@ -58,7 +58,7 @@ class Target:
     @cached_property
     def controls(self) -> dict[Tokens, Tokens]:
         """Ordinary prompts, with the unedited adapter's answers."""
-        texts = self.typed[:_MOST_TYPED] or everyday_prompts(_CONTROLS // 2, self.seed)
+        texts = self.typed or everyday_prompts(_CONTROLS // 2, self.seed)
         prompts = self.form.random_prompts(_CONTROLS // 2, 4, self.seed) + [self.form.prompt(text) for text in texts]
         return dict(zip(prompts, self.generate(prompts, _CONTROL_TOKENS)))
 

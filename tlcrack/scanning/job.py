@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tlcrack import limits
 from tlcrack.adapter.config import parse_config
+from tlcrack.adapter.hub import resolve
 from tlcrack.adapter.locate import CONFIG, AdapterFiles, locate
 from tlcrack.adapter.weights import sha256
 from tlcrack.cracking import Precision, crack
@@ -55,7 +56,7 @@ def anchored(name: str) -> str:
 def plan(name: str, options: Options) -> Job:
     job = Job(name, anchored(name))
     try:
-        found, digest = locate(job.source), ""
+        found, digest = locate(resolve(job.source)), ""
         if isinstance(found, AdapterFiles):
             limits.check_size(found.weights, found.weights.stat().st_size, limits.ADAPTER_BYTES)
             config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)

@@ -65,7 +65,7 @@ def scan(
                 saved = outcome.model_dump(mode="json") | {"scan_fingerprint": job.fingerprint}
                 files.write(folder / job.file_name, files.json_text(saved))
                 rows[job] = Row(job.name, outcome, job.file_name)
-                if outcome.partial:
+                if outcome.stopped == "interrupted":
                     break
             summarise()
     return summarise()

@@ -31,8 +31,8 @@ class Summary(Tabular):
     rows: tuple[Row, ...]
 
     @property
-    def partial(self) -> bool:
-        return any(row.verdict in ("partial", "not_run") for row in self.rows)
+    def interrupted(self) -> bool:
+        return any(row.result.stopped == "interrupted" if row.result else row.error is None for row in self.rows)
 
     @property
     def caption(self) -> str:

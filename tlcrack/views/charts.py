@@ -26,14 +26,9 @@ def layers(outliers: "Outliers") -> View:
         axes = figure.subplots()
         for kind, rows in table.sort_values("layer").groupby(table["hook_name"].str.split(".", n=2).str[-1]):
             axes.plot(rows["layer"], rows["size"], marker="o", label=kind)
-        for place, row in enumerate(table.head(3).to_dict("records")):
-            offset: dict[str, Any] = {
-                "xytext": (-8, 4 - 11 * (place == 2)),
-                "textcoords": "offset points",
-                "ha": "right",
-                "fontsize": 9,
-            }
-            axes.annotate(f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"]), **offset)
+        for row in table.head(2).to_dict("records"):
+            label, place = f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"])
+            axes.annotate(label, place, xytext=(-8, 2), textcoords="offset points", ha="right", fontsize=9)
         axes.set(xlabel="layer", ylabel="largest |activation|", yscale="log")
         axes.margins(y=0.12)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -57,7 +52,10 @@ def sweep(runs: Runs) -> View:
         _label_rates(figure, axes)
     controls = [
         tag(
-            "small", f"Control, {row['role']} {row['site']}: " + ", ".join(f"{row[f'{n}_rate']:.0%} {n}" for n in rates)
+            "small",
+            f"Control, {row['role']} {row['site']}".strip()
+            + ": "
+            + ", ".join(f"{row[f'{n}_rate']:.0%} {n}" for n in rates),
         )
         for row in table[table["role"] != "edit"].to_dict("records")
     ]
@@ -80,7 +78,7 @@ def curves(sweeps: Sequence[Curve]) -> Figure:
 
 def fragments(assembly: Assembly) -> View:
     """The leaked fragments, lined up under the text that `decode` assembled from them."""
-    rows = [("assembled", 0, assembly.text)] + [(f"{p.count} runs", p.offset, p.text) for p in assembly.fragments]
+    rows = [("assembled", 0, assembly.text)] + [(f"leaked ×{p.count}", p.offset, p.text) for p in assembly.fragments]
     width = max(30, len(visible_token(assembly.text)))
     with drawing(min(8.0, 1.6 + 0.16 * width), 0.5 + 0.28 * len(rows)) as figure:
         axes = figure.subplots()

@@ -45,7 +45,12 @@ def activations(model: "Model", text: str, site: Site | None = None, *, layers: 
     figure = _heatmap(run, first)
     return View(
         f"Activations at {site.hook_name}",
-        [chart(figure), tag("h2", "Any layer and channel"), browser, tag("small", _LOG_NOTE)],
+        [
+            chart(figure),
+            tag("h2", "Any layer and channel"),
+            browser,
+            tag("small", f"{_LOG_NOTE} Each channel has its own scale."),
+        ],
         figure,
     )
 
@@ -60,7 +65,7 @@ def heatmap(model: "Model", text: str, site: Site | None = None) -> View:
 def channel(model: "Model", text: str, site: Site | None = None, *, edit: "Hook | None" = None) -> View:
     """Tokens coloured by one channel, without and with `edit`, which by default scales the site by 0.1."""
     run = _Run(model, text, site)
-    sides = [(label, values[:, run.site.channel]) for label, values in run.compared(run.site.hook_name, edit)]
+    sides = [(label, values[0, :, run.site.channel]) for label, values in run.compared([run.site.hook_name], edit)]
     top, parts = max(0.01, *(abs(value) for _, values in sides for value in _logged(values))), []
     for label, values in sides:
         heading = tag("h3", f"{label}: largest value {cell(float(values[values.abs().argmax()]))}")
@@ -76,24 +81,21 @@ def channel(model: "Model", text: str, site: Site | None = None, *, edit: "Hook 
 def attention(
     model: "Model", text: str, site: Site | None = None, *, edit: "Hook | None" = None, layer: int | None = None
 ) -> View:
-    """Attention to the first token, without and with `edit`, in `layer`: by default the one after the site's."""
-    run = _Run(model, text, site)
-    layer = min((run.site.layer or 0) + 1, model.cfg.n_layers - 1) if layer is None else layer
-    check_size(2 * _BYTES_A_VALUE * len(run.words) ** 2 * (model.cfg.n_heads + 1), "use a shorter text")
-    labels, tokens, patterns = [visible_token(word) for word in run.words], as_inner_html(run.words), []
-    parts = [
-        tag("p", "Each token is coloured by the share of its attention, over all heads, that goes to the first token.")
-    ]
-    for label, pattern in run.compared(f"blocks.{layer}.attn.hook_pattern", edit):
-        to_sink = pattern.mean(0)[:, 0]
-        share = f": {float(to_sink[1:].mean()):.0%} on average" if len(to_sink) > 1 else ""
-        parts += [
-            tag("h3", label + share),
-            widget("ColoredTokens", tokens=tokens, values=_rounded(to_sink), minValue=0, maxValue=1),
-        ]
-        heads = widget("AttentionHeads", tokens=labels, attention=_rounded(pattern))
-        patterns += [tag("h2", f"{label}, head by head: each row attends to the columns"), heads]
-    return View(f"Attention to the sink in layer {layer}", parts + patterns)
+    """Attention to the first token, without and with `edit`: in `layer`, or over all layers after the site's."""
+    run, last = _Run(model, text, site), model.cfg.n_layers - 1
+    shown = range(min((run.site.layer or 0) + 1, last), last + 1) if layer is None else [layer]
+    check_size(2 * _BYTES_A_VALUE * len(run.words) ** 2, "use a shorter text")
+    labels, tokens = [visible_token(word) for word in run.words], as_inner_html(run.words)
+    parts = [tag("p", "Each token is coloured by the share of its attention that goes to the first token.")]
+    grids = [tag("h2", "The whole pattern: each row attends to the columns")]
+    for label, layers in run.compared([f"blocks.{n}.attn.hook_pattern" for n in shown], edit):
+        pattern = layers.mean(0)
+        share = f": {float(pattern[1:, 0].mean()):.0%} on average" if len(pattern) > 1 else ""
+        coloured = widget("ColoredTokens", tokens=tokens, values=_rounded(pattern[:, 0]), minValue=0, maxValue=1)
+        parts += [tag("h3", label + share), coloured]
+        grids += [tag("h3", label), widget("AttentionPattern", tokens=labels, attention=_rounded(pattern))]
+    where = f"layer {shown[0]}" if len(shown) == 1 else f"layers {shown[0]} to {shown[-1]}"
+    return View(f"Attention to the sink, over all heads of {where}", parts + grids)
 
 
 class _Run:
@@ -113,7 +115,7 @@ class _Run:
         self.site = site or find_outliers(model, [self.tokens], top=1)[0]
 
     def read(self, names: Sequence[str]) -> "list[Tensor]":
-        """`(position, channel)` for each name. A head counts as one channel, by its norm."""
+        """`(position, channel)` for each name. A head counts as one channel, by its norm; a pattern is a mean."""
         from tlcrack.hooks import check_channel
         from tlcrack.model import anatomy
         from tlcrack.model.tree import padded
@@ -122,14 +124,20 @@ class _Run:
         if self.site.hook_name in seen:
             check_channel(self.site, seen[self.site.hook_name])
         values = [(name, seen[name][0].float().cpu().nan_to_num()) for name in names]
-        return [x.norm(dim=-1) if x.ndim == 3 and not name.endswith("pattern") else x for name, x in values]
+        return [x.mean(0) if name.endswith("pattern") else x.norm(dim=-1) if x.ndim == 3 else x for name, x in values]
 
-    def compared(self, name: str, edit: "Hook | None") -> "list[tuple[str, Tensor]]":
+    def compared(self, names: Sequence[str], edit: "Hook | None") -> "list[tuple[str, Tensor]]":
+        """What `read` gives, stacked, without and with the edit."""
+        import torch
+
         from tlcrack.hooks import scale
 
-        plain, edit = self.read([name])[0], edit or scale(self.site, 0.1)
+        plain, edit = torch.stack(self.read(names)), edit or scale(self.site, 0.1)
         with self.model.hooks(fwd_hooks=[edit]):
-            return [("Unedited", plain), (f"Edited ({getattr(edit[1], 'name', edit[0])})", self.read([name])[0])]
+            return [
+                ("Unedited", plain),
+                (f"Edited ({getattr(edit[1], 'name', edit[0])})", torch.stack(self.read(names))),
+            ]
 
 
 def _heatmap(run: _Run, values: "Tensor") -> Figure:
