@@ -41,7 +41,7 @@ def merge(base: Base, adapter: Adapter) -> Merged:
     misfit = f"the adapter does not fit the base {base.name}"
     loras = _renamed(adapter.loras, dict(model.named_modules()), model, misfit)
     whole = _renamed(adapter.whole, _parameters(model), model, misfit)
-    _check_nothing_is_missing(model, adapter.config, loras)
+    _check_targets(model, adapter.config, loras)
     notes += _grow_vocabulary(model, whole, adapter.config, misfit)
     before, probe = _parameters(model), _probe(model)
     base_logits = model(probe).logits
@@ -103,18 +103,17 @@ def _renamed(entries: dict[str, Any], known: dict[str, Any], model: Any, misfit:
     return renamed
 
 
-def _check_nothing_is_missing(model: Any, config: Config, loras: Iterable[str]) -> None:
-    """A targeted module with no tensors keeps its initial value, which is zero for only some initialisations."""
-    if config.init_lora_weights is False or config.rewrites_base:
-        selector, head = Selector(config), model.get_output_embeddings()
-        for name, module in model.named_modules():
-            if (
-                linear_weight(module) is not None
-                and module is not head
-                and name not in loras
-                and selector.targets(name)
-            ):
-                raise TlcrackError(f"the config targets {name}, but the weights file has no tensors for it")
+def _check_targets(model: Any, config: Config, loras: Iterable[str]) -> None:
+    selector, head = Selector(config), model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if not name or name in loras or config.saves_whole(f"{name}.") or not selector.targets(name):
+            continue
+        if linear_weight(module) is None:
+            if config.target_modules != "all-linear" and not isinstance(module, nn.Embedding):
+                raise TlcrackError(f"the config's target_modules take in {name}, which cannot have a LoRA")
+        # A targeted module with no tensors keeps its initial value, which is zero for only some initialisations.
+        elif module is not head and (config.init_lora_weights is False or config.rewrites_base):
+            raise TlcrackError(f"the config targets {name}, but the weights file has no tensors for it")
 
 
 def _embedding_names(model: Any) -> list[str]:

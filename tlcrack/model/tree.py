@@ -101,7 +101,9 @@ class Tree:
                     logits_to_keep=keep,
                 )
             else:
-                stack.enter_context(self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:]))
+                stack.enter_context(
+                    self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:], prepend=True)
+                )
                 logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
         return logits[:, -keep:].float(), paths
 
