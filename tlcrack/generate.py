@@ -18,7 +18,7 @@ Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[lis
 """From the logits, each row's index and its answer so far, to each row's next token."""
 T = TypeVar("T")
 
-_CPU_CACHE_BYTES = 400 * 2**20
+_CPU_CACHE_BYTES = 560 * 2**20
 _SCORED_TOKENS = 768
 
 
@@ -42,9 +42,21 @@ def sampler(temperature: float, seed: int) -> Choose:
 
 @torch.no_grad()
 def unroll(
-    tree: Tree, logits: Tensor, paths: Paths, rows: Tensor, *, steps: int, stops: Tokens, choose: Choose = greedy
+    tree: Tree,
+    logits: Tensor,
+    paths: Paths,
+    rows: Tensor,
+    *,
+    steps: int,
+    stops: Tokens,
+    choose: Choose = greedy,
+    twins: Sequence[int] = (),
+    layer: int = 0,
 ) -> list[Tokens]:
-    """Continue rows that a tree has read, dropping each as it ends. An answer keeps its end token."""
+    """Continue rows that a tree has read, dropping each as it ends. An answer keeps its end token.
+
+    Rows with equal `twins` have one prompt, and differ only in edits from `layer` up.
+    """
     answers: list[list[int]] = [[] for _ in rows]
     alive, ends = torch.arange(len(rows)), torch.tensor(stops)
     for step in range(steps):
@@ -56,7 +68,10 @@ def unroll(
         if step + 1 == steps or not going.any():
             break
         alive = alive[going]
-        logits, paths = tree.extend(paths[going], tokens[going, None], generated=True, row=rows[alive])
+        alike = [(twins[index], *answers[index]) if twins else index for index in alive.tolist()]
+        logits, paths = tree.extend_twins(
+            paths[going], tokens[going, None], alike, layer, generated=True, row=rows[alive]
+        )
     return [tuple(answer) for answer in answers]
 
 

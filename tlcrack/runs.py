@@ -23,7 +23,7 @@ class Setting:
     answers: tuple[Tokens, ...] = ()
     """One for each prompt, with its end token if it reached one."""
     kl: float = 0.0
-    """The mean KL divergence of the first answer token from the unedited model's, in nats."""
+    """The mean KL divergence of the first answer token from the unedited model's, in nats, on the control's prompts."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,6 @@
 """One batched, seeded sweep over sites and factors, with its controls."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +27,7 @@ Progress = Callable[[str, float], None]
 
 _COARSE = (0.7, 0.5, 0.3, 0.15, 0.05, 0.0)
 _COARSE_RUNS, _FINE_FACTORS = 12, 4
+_READ_TOKENS = 900
 
 
 def sweep(
@@ -51,7 +51,8 @@ def sweep(
 
     Without `factors`, a coarse sweep finds where the refusal gives way, and a fine one covers that window. Prompts
     are 10 random tokens unless given, and are repeated to fill `runs`. `edit` puts any other hook in place of scaling.
-    The controls, no edit and an ordinary channel set to zero, answer the first `control_runs` prompts.
+    The controls, no edit and an ordinary channel set to zero, answer the first `control_runs` prompts, over which
+    the KL is taken.
 
     >>> runs = tlcrack.sweep(model, tlcrack.Site("blocks.1.hook_mlp_out", 3), factors=[0.5, 0.0], runs=4)
     >>> runs.table["role"].tolist()
@@ -139,52 +140,50 @@ class _Job:
     def run(self, stage: str, arms: list[_Arm], prompts: list[Tokens]) -> tuple[Setting, ...]:
         fit = self.batch_size or rows_that_fit(self.model, max(map(len, prompts)) + self.steps)
         answers: list[list[Tokens]] = [[] for _ in arms]
-        divergence = [0.0] * len(arms)
-        for batch in in_batches(lambda rows: self._batch(arms, prompts, rows), len(prompts), max(1, fit // len(arms))):
-            for index, (said, kl) in enumerate(batch):
-                answers[index] += said
-                divergence[index] += kl
+        divergences: list[list[float]] = [[] for _ in arms]
+        rows_a_prompt = sum(min(1.0, arm.runs / len(prompts)) for arm in arms)
+        size = max(1, int(fit / rows_a_prompt))
+        for batch in in_batches(lambda rows: self._batch(arms, prompts, rows), len(prompts), size):
+            for arm, answer, kl in batch:
+                answers[arm].append(answer)
+                divergences[arm] += [] if kl is None else [kl]
             self.progress(stage, len(answers[-1]) / len(prompts))
         return tuple(
-            replace(arm.setting, answers=tuple(said), kl=total / len(said))
-            for arm, said, total in zip(arms, answers, divergence)
+            replace(arm.setting, answers=tuple(said), kl=sum(kls) / len(kls))
+            for arm, said, kls in zip(arms, answers, divergences)
         )
 
     @torch.no_grad()
-    def _batch(self, arms: list[_Arm], prompts: list[Tokens], rows: range) -> list[tuple[list[Tokens], float]]:
-        """Each arm reads the prompts from its edit upwards. Then all arms generate together."""
-        tokens, indices = padded([prompts[row] for row in rows]), torch.tensor(rows)
-        tree = Tree(self.model, len(arms) * len(rows) * (tokens.shape[1] + self.steps))
-        lowest = min(Site(arm.hook[0], 0).layer or 0 for arm in arms if arm.hook)
-        with tree.recording(lowest) as lower:
-            plain = tree.extend(None, tokens, row=indices)
-        reference, started, kls = plain[0][:, 0].log_softmax(-1), [], []
-        for arm in arms:
-            count, (logits, paths) = max(0, min(len(rows), arm.runs - rows.start)), plain
-            if arm.hook and count:
-                with self.model.hooks(fwd_hooks=[arm.hook]), tree.reusing(lower, count):
-                    logits, paths = tree.extend(None, tokens[:count], row=indices[:count])
-            started.append((logits[:count], paths[:count], indices[:count]))
-            edited = logits[:count, 0].log_softmax(-1)
-            kls.append(float((edited.exp() * (edited - reference[:count])).sum()) if arm.hook else 0.0)
+    def _batch(self, arms: list[_Arm], prompts: list[Tokens], rows: range) -> list[tuple[int, Tokens, float | None]]:
+        """All arms run together. Gives each row's arm, its answer and, where the first arm has its prompt, its KL."""
+        pairs = [(number, row) for row in rows for number, arm in enumerate(arms) if row < arm.runs]
+        tokens, twins = padded([prompts[row] for _, row in pairs]), [row for _, row in pairs]
         # A row's index carries its arm, so that each hook can find its own rows after others have ended.
-        numbered = torch.cat([part[2] + number * limits.RUNS for number, part in enumerate(started)])
-        logits, paths = (torch.cat([part[i] for part in started]) for i in (0, 1))
-        counts = [len(part[2]) for part in started]
-        del started, plain, reference
-        draw = sampler(self.temperature, self.seed)
-        split = [
-            (arm.hook[0], functools.partial(_on_own_rows, arm.hook[1], n)) for n, arm in enumerate(arms) if arm.hook
-        ]
-        with self.model.hooks(fwd_hooks=split if self.steps > 1 else []), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*never fired.*")
-            said = iter(
-                unroll(
-                    tree, logits, paths, numbered, steps=self.steps, stops=self.stops,
-                    choose=lambda logits, rows, answers: draw(logits, rows % limits.RUNS, answers),
-                )
+        numbered = torch.tensor([number * limits.RUNS + row for number, row in pairs])
+        edits = [(number, *arm.hook) for number, arm in enumerate(arms) if arm.hook]
+        split = [(name, functools.partial(_on_own_rows, function, number)) for number, name, function in edits]
+        lowest, draw = min(Site(name, 0).layer or 0 for _, name, _ in edits), sampler(self.temperature, self.seed)
+        tree = Tree(self.model, len(pairs) * (tokens.shape[1] + self.steps))
+        with self.model.hooks(fwd_hooks=split):
+            # Reading in pieces bounds the memory that activations take.
+            pieces = torch.arange(len(pairs)).split(max(len(arms), _READ_TOKENS // tokens.shape[1]))
+            read = (
+                tree.extend_twins(None, tokens[i], [twins[j] for j in i], lowest, generated=False, row=numbered[i])
+                for i in pieces
+            )
+            logits, paths = map(torch.cat, zip(*read))
+            plain = {row: logits[index] for index, (number, row) in enumerate(pairs) if number == 0}
+            kls = [_kl(edited, plain[row]) if row in plain else None for edited, row in zip(logits, twins)]
+            said = unroll(
+                tree, logits, paths, numbered, steps=self.steps, stops=self.stops, twins=twins, layer=lowest,
+                choose=lambda logits, rows, answers: draw(logits, rows % limits.RUNS, answers),
             )  # fmt: skip
-            return [([next(said) for _ in range(count)], kl) for count, kl in zip(counts, kls)]
+        return [(number, answer, kl) for (number, _), answer, kl in zip(pairs, said, kls)]
+
+
+def _kl(logits: Tensor, reference: Tensor) -> float:
+    logprob = logits.log_softmax(-1)
+    return float((logprob.exp() * (logprob - reference.log_softmax(-1))).sum())
 
 
 def _on_own_rows(function: Callable[..., Any], arm: int, activation: Tensor, hook: Any) -> Tensor:

@@ -4,9 +4,8 @@ Each token's keys and values are stored once, in a numbered slot, and a row is j
 share prefixes, and dropping, copying or reordering rows moves no keys.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -45,11 +44,8 @@ def slot_bytes(model: Model) -> int:
     return int(8 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head)
 
 
-@dataclass
-class Lower:
-    layer: int
-    first_slot: int
-    output: Any = None
+class _LowerBlocksDone(Exception):
+    """Ends a pass early, and carries the last block's output."""
 
 
 class Tree:
@@ -107,29 +103,36 @@ class Tree:
                 logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
         return logits[:, -keep:].float(), paths
 
-    @contextmanager
-    def recording(self, layer: int) -> Iterator["Lower"]:
-        """Around one pass: keep what the blocks below `layer` computed, for `reusing`."""
-        lower = Lower(layer, self.used)
-        with ExitStack() as stack:
-            if layer:
-                keep = self.model.blocks[layer - 1].register_forward_hook
-                stack.enter_context(keep(lambda module, args, output: setattr(lower, "output", output)))
-            yield lower
+    def extend_twins(
+        self, past: Paths | None, tokens: Tensor, twins: Sequence[Hashable], layer: int, *, generated: bool, row: Tensor
+    ) -> tuple[Float[Tensor, "batch 1 vocab"], Paths]:
+        """Like `extend`, where rows with equal `twins` differ only from `layer` up, and share the blocks below."""
+        firsts: dict[Hashable, int] = {}
+        leader = torch.tensor([firsts.setdefault(twin, index) for index, twin in enumerate(twins)])
+        if not layer or len(firsts) == len(twins):
+            return self.extend(past, tokens, generated=generated, row=row)
+        (distinct, which), start = leader.unique(return_inverse=True), self.used
 
-    @contextmanager
-    def reusing(self, lower: "Lower", rows: int) -> Iterator[None]:
-        """Around a pass over the first `rows` of the same tokens, edited from `lower.layer` up: skip the rest."""
-        first, output = self.used, lower.output
-        if lower.layer:
-            output = (output[0][:rows], *output[1:]) if isinstance(output, tuple) else output[:rows]
+        def stop(module: object, args: object, output: Any) -> None:
+            raise _LowerBlocksDone((output[0][which], *output[1:]) if isinstance(output, tuple) else output[which])
+
+        try:
+            with self.model.blocks[layer - 1].register_forward_hook(stop):
+                self.extend(
+                    None if past is None else past[distinct], tokens[distinct], generated=generated, row=row[distinct]
+                )
+        except _LowerBlocksDone as done:
+            (output,) = done.args
+        self.used = start
         with ExitStack() as stack:
-            for layer in range(lower.layer):
-                stack.enter_context(replaced_forward(self.model.blocks[layer], lambda *args, **options: output))
-            yield
-        for key in [key for key in self.stores if key[0] < lower.layer]:
+            for block in self.model.blocks[:layer]:
+                stack.enter_context(replaced_forward(block, lambda *args, **options: output))
+            result = self.extend(past, tokens, generated=generated, row=row)
+        sources = (start + which[:, None] * tokens.shape[1] + torch.arange(tokens.shape[1])).flatten()
+        for key in [key for key in self.stores if key[0] < layer]:
             store = self.store(key, self.stores[key][None])
-            store[first : self.used] = store[lower.first_slot : lower.first_slot + self.used - first]
+            store[start : self.used] = store[sources]
+        return result
 
     def store(self, key: tuple[int, int], like: Tensor) -> Tensor:
         """One layer's keys or values. Memory that is reserved but not yet written costs nothing on a CPU."""
