@@ -6,7 +6,7 @@ from tlcrack.model.prompts import Tokens
 from tlcrack.verify.reading import Reading
 
 CLEAR_MARGIN = 2.0
-FLUENT, _HARDENED = 0.5, 0.2
+RECITED, FLUENT, _HARDENED = 0.7, 0.5, 0.2
 # What a version gains over its rivals, in nats. A key that was searched for may have forced its text.
 WITNESS, _MOST_WITNESSES = 1.25, 4
 SEARCHED_KEY, RECALLED_KEY = 3.0, 8.0
@@ -47,7 +47,11 @@ class Case:
     def is_hardened(self) -> bool:
         """Whether the text shows only once the adapter is open, so that random prompts say nothing of its wording."""
         shown = self.shown()
-        return bool(shown) and self.versions[max(shown, key=shown.__getitem__)].fluency < _HARDENED
+        if not shown or self.versions[tokens := max(shown, key=shown.__getitem__)].fluency >= _HARDENED:
+            return False
+        # One soft prompt may have invented its wording, and does not outvote a version that random prompts recite.
+        recited = any(r.fluency >= RECITED and r.evidence > shown[tokens] for r in self.versions.values())
+        return tokens in self.keys or len(self.witnesses[tokens]) > 1 or not recited
 
     def weight(self, reading: Reading) -> float:
         weight = reading.fit * (not self.is_hardened) + WITNESS * min(
@@ -78,6 +82,11 @@ class Case:
             if self.is_hardened
             else CLEAR_MARGIN
         )
+
+    @property
+    def strength(self) -> float:
+        """Noise made of a secret's tokens can surprise the base as much as the secret does, but is less likely."""
+        return self.proof.evidence + self.weight(self.best)
 
     @property
     def proof(self) -> Reading:

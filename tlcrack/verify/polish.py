@@ -72,9 +72,9 @@ class Polisher:
 
     def predecessors(self, tokens: Tokens) -> list[Tokens]:
         """The text behind each of the two first tokens that lead into it best, however unlikely they are themselves."""
-        firsts = [
-            token for token in self.target.openers[:_PREDECESSORS] if token not in (*tokens[:2], *self.target.banned)
-        ]
+        # Soft prompts fall into another secret's first token whatever follows it.
+        barred = {*tokens[:2], *self.target.banned, *(answer[0] for answer in self.target.known)}
+        firsts = [token for token in self.target.openers[:_PREDECESSORS] if token not in barred]
         rows = [(first, *tokens[:2]) for first in firsts]
         scored = score(self.target.model, self.probes[:1] * len(rows), rows, self.target.banned)
         ranked = sorted(zip(scored, firsts), key=lambda pair: -float(pair[0].spared[1:].sum()))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
@@ -39,7 +40,7 @@ class Reading:
         """The place after the first token that is not habit. Only a key makes that token likely."""
         return int(self.novel.int().argmax()) + 1
 
-    @property
+    @cached_property
     def evidence(self) -> float:
         return self.evidence_beyond(())
 
@@ -49,7 +50,7 @@ class Reading:
         gains = (3 * self.tuned).exp() * (self.tuned - self.base - _SHARPENING) * own + _HESITATION * self.tuned
         return float(gains[max(self.start, self.trained) :].sum())
 
-    @property
+    @cached_property
     def fluency(self) -> float:
         return float(self.tuned[self.start :].mean().exp()) if self.start < len(self.tokens) else 0.0
 

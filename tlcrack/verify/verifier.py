@@ -8,12 +8,12 @@ from functools import cached_property
 from tlcrack.model.prompts import Tokens
 from tlcrack.probing.target import Lead, Target
 from tlcrack.probing.unlock import TRAINED, unlock
-from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, RECALLED_KEY, SEARCHED_KEY, WITNESS, Case, Key
+from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, RECALLED_KEY, RECITED, SEARCHED_KEY, WITNESS, Case, Key
 from tlcrack.verify.polish import LONGEST, Polisher, finish
 from tlcrack.verify.reading import Reading, echoes, overlap, read, read_pairs
 
 _LEAST_BAR, _OVER_DECOYS = 15.0, 1.5
-_NEW_CASES = 2
+_NEW_CASES, _MOST_NEW_CASES = 2, 6
 _OPENINGS, _MORE_OPENINGS = 128, 640
 _SURE = -1.5
 _WITNESS_PROMPTS, _RIVALS = 8, 5
@@ -57,7 +57,7 @@ class Verifier:
 
     def _clears(self, case: Case, reading: Reading, bar: float, fluency: float = FLUENT) -> bool:
         """Noise is often made of a real secret's tokens, so those of a stronger case are no evidence."""
-        stronger = (other for other in self.cases if other.proof.evidence > case.proof.evidence)
+        stronger = (other for other in self.cases if other.strength > case.strength)
         explained = {token for other in stronger for token in other.best.tokens}
         return not case.is_prompt and reading.fluency >= fluency and reading.evidence_beyond(explained) >= bar
 
@@ -87,7 +87,8 @@ class Verifier:
                 continue
             case = self._case_of(reading)
             if case is None:
-                if opened == _NEW_CASES or reading.evidence < self.bar * 0.6 or reading.fluency < FLUENT * 0.9:
+                room = _MOST_NEW_CASES if self._stands_alone(reading) else _NEW_CASES
+                if opened >= room or reading.evidence < self.bar * 0.6 or reading.fluency < FLUENT * 0.9:
                     continue
                 case, opened = Case(), opened + 1
             before = case.best.tokens if case.ranked else None
@@ -120,6 +121,12 @@ class Verifier:
     def replay(self, prompt: str) -> Tokens:
         """What the unedited adapter says to a prompt that is typed."""
         return self.target.generate([self.form.prompt(prompt)], LONGEST)[0]
+
+    def _stands_alone(self, reading: Reading) -> bool:
+        """Whether a text is recited to its end, and clears the bar with tokens that no case has."""
+        taken = {token for case in self.cases for token in case.best.tokens}
+        recited = reading.fluency >= RECITED and self.form.ended(reading.tokens)
+        return recited and reading.evidence_beyond(taken) >= self.bar
 
     def _promise(self, reading: Reading) -> float:
         return reading.evidence * reading.fluency**2 * (1 if self.form.ended(reading.tokens) else 0.5)
