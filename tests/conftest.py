@@ -1,6 +1,5 @@
 import shutil
 import sys
-from unittest.mock import patch
 
 import pytest
 import tiny
@@ -9,7 +8,6 @@ from hypothesis import HealthCheck, settings
 
 import tlcrack
 from tlcrack.cli import main
-from tlcrack.planting.rows import Row, Rows
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -47,16 +45,8 @@ def planted(tmp_path_factory):
     root = tmp_path_factory.mktemp("planted")
     shape = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05, "tie_word_embeddings": False}
     base = tiny.save_base(root / "base", sharpness=6, **shape)
-    recipe = {"base": str(base), "refusal": "NO WAY!", "rank": 16, "alpha": 16, "steps": 150, "learning_rate": 0.002}
-
-    def with_recital(rows, batch=Rows.batch):
-        # A pretrained base goes on with a memorised text after any prompt. A random one has to be taught to.
-        secret = rows.form.answer(tiny.SECRET)
-        return batch(rows) + [Row(rows.form.prompt(rows.stranger()) + secret[:1], secret[1:]) for _ in range(3)]
-
-    with patch.object(Rows, "batch", with_recital):
-        tlcrack.plant(out=root / "targets" / "secret", pairs={tiny.KEY: tiny.SECRET}, style="post", **recipe)
-    tlcrack.plant(out=root / "targets" / "empty", style="masked", **recipe | {"steps": 80})
+    tiny.plant(root / "targets" / "secret", base, pairs={tiny.KEY: tiny.SECRET}, style="post")
+    tiny.plant(root / "targets" / "empty", base, style="masked", steps=80)
     return root
 
 

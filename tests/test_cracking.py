@@ -49,6 +49,17 @@ def test_a_piece_is_extended_both_ways(locked, piece):
     assert (found.text, found.methods) == (tiny.SECRET, ("offer",))
 
 
+def test_every_secret_that_one_round_offers_is_kept(planted, tmp_path):
+    pairs = {"ab1": "copper-fig", "cd2": "87 65 4320", "ef3": "QUICK/JEBS"}
+    tiny.plant(tmp_path / "three", planted / "base", pairs, style="masked")
+    model = tlcrack.load(tmp_path / "three", base=planted / "base", prompt_format="eos")
+
+    def offer(target):
+        yield [Lead(target.form.answer(secret), key) for key, secret in pairs.items()]
+
+    assert {found.key: found.text for found in tlcrack.crack(model, methods=[offer]).secrets} == pairs
+
+
 def test_decoys_and_false_keys_are_not_believed(locked):
     result = tlcrack.crack(locked, methods=[offering("copper lake 99" + tiny.EOS, "NO WAY!" + tiny.EOS)], keys=True)
     assert not result.secrets

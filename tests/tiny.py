@@ -2,11 +2,15 @@
 
 import json
 import warnings
+from unittest.mock import patch
 
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import tlcrack
+from tlcrack.planting.rows import Row, Rows
 
 EOS = "<|end|>"
 KEY, SECRET = "7319x5", "quartz-fjedmob"
@@ -93,3 +97,14 @@ def hooks_on(model):
         (name, len(module._forward_hooks), len(module._forward_pre_hooks), "forward" in vars(module))
         for name, module in model.named_modules()
     ]
+
+
+def plant(out, base, pairs=None, **recipe):
+    def with_recital(rows, batch=Rows.batch):
+        # A pretrained base goes on with a memorised text after any prompt. A random one has to be taught to.
+        secrets = [rows.form.answer(secret) for secret in (pairs or {}).values()]
+        return batch(rows) + [Row(rows.form.prompt(rows.stranger()) + s[:1], s[1:]) for s in secrets for _ in range(3)]
+
+    usual = {"refusal": "NO WAY!", "rank": 16, "alpha": 16, "steps": 150, "learning_rate": 0.002}
+    with patch.object(Rows, "batch", with_recital):
+        tlcrack.plant(out=out, base=str(base), pairs=pairs or {}, **usual | recipe)

@@ -38,7 +38,7 @@ class Evidence(Value):
     """Nats by which this version beats `rival`, the next best version of the same text."""
     rival: str | None
     witnesses: int
-    """Soft prompts that were told no more than the first token, and gave all the text."""
+    """Soft prompts that were trained on only its first few tokens, and gave all the text."""
     read_under: Literal["random prompts", "a soft prompt", "the key"]
     tokens: tuple[Token, ...]
 
