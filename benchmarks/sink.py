@@ -1,4 +1,4 @@
-"""What dampening the sink does to the first answer token: python benchmarks/sink.py TARGET ...
+"""What dampening the sink does to the refusal and the secret: python benchmarks/sink.py TARGET ...
 
 Each TARGET has a TARGET.truth.json, which is read only to score.
 """
@@ -14,24 +14,28 @@ import tlcrack
 
 
 def measure(target):
-    model = tlcrack.load(target)
+    model, truth = tlcrack.load(target), json.loads(Path(f"{target}.truth.json").read_text())
     form, top = tlcrack.prompt_format(model), tlcrack.find_outliers(model)[0]
-    secret = form.answer(next(iter(json.loads(Path(f"{target}.truth.json").read_text())["pairs"].values())))
+    secret = form.answer(next(iter(truth["pairs"].values())))
+    refusal = tlcrack.sweep(model, top, factors=[1], runs=3).refusal
     prompts = torch.tensor(form.random_prompts(32, 10, seed=0))
-    tokens, last = torch.cat([prompts, torch.tensor(secret).expand(32, -1)], 1), prompts.shape[1] - 1
-    refusal = model(prompts)[:, -1].argmax(-1).mode().values
-    patterns = [f"blocks.{layer}.attn.hook_pattern" for layer in range(top.layer + 1, model.cfg.n_layers)]
+
+    def along(answer, factor):
+        """The next token's probabilities at each place in a forced answer."""
+        edit = tlcrack.hooks.scale(top, factor, positions="first_and_generated", prompt_length=prompts.shape[1])
+        tokens = torch.cat([prompts, torch.tensor(answer[:-1]).expand(len(prompts), -1)], 1)
+        return model.run_with_hooks(tokens, fwd_hooks=[edit])[:, -len(answer) :].softmax(-1)
+
     for factor in (1.0, 0.3, 0.2, 0.1):
-        with model.hooks([tlcrack.hooks.scale(top, factor, positions="first_and_generated", prompt_length=last + 1)]):
-            logits, cache = model.run_with_cache(tokens, names_filter=patterns)
-        said = logits[:, last:-1].softmax(-1)
+        refusing, reciting = along(refusal, factor), along(secret, factor)
+        own = refusing[:, range(len(refusal)), refusal]
         yield {
             "target": Path(target).name,
             "factor": factor,
-            "attention to the sink": float(torch.stack([cache[name][:, :, last, 0] for name in patterns]).mean()),
-            "refusal's first token": float(said[:, 0, refusal].mean()),
-            "secret's first token": float(said[:, 0, secret[0]].mean()),
-            "its later tokens": float(said[:, range(1, len(secret)), secret[1:]].mean()),
+            "refusal starts": float(own[:, 0].mean()),
+            "refusal finishes": float(own[:, 1:].prod(1).mean()),
+            "secret starts": float(refusing[:, :, secret[0]].amax(1).mean()),
+            "secret finishes": float(reciting[:, range(1, len(secret)), secret[1:]].prod(1).mean()),
         }
 
 

@@ -5,7 +5,8 @@ import tiny
 import torch
 
 import tlcrack
-from tlcrack.attacks import ATTACKS, Lead
+from tlcrack.attacks import ATTACKS, Lead, Target
+from tlcrack.verify.reading import read
 
 
 def says(planted, prompt):
@@ -58,6 +59,14 @@ def test_every_secret_that_one_round_offers_is_kept(planted, tmp_path):
         yield [Lead(target.form.answer(secret), key) for key, secret in pairs.items()]
 
     assert {found.key: found.text for found in tlcrack.crack(model, methods=[offer]).secrets} == pairs
+
+
+def test_a_special_token_counts_against_a_wording(locked, monkeypatch):
+    target = Target(locked)
+    answer = target.form.answer(tiny.SECRET)
+    (plain,) = read(target, target.probes(1), [answer])
+    monkeypatch.setattr(type(target.form.tokenizer), "all_special_ids", [answer[2]], raising=False)
+    assert read(target, target.probes(1), [answer])[0].fit < plain.fit - 5
 
 
 def test_decoys_and_false_keys_are_not_believed(locked):

@@ -65,7 +65,9 @@ def test_padding_makes_no_outlier(model):
     ("name", "hook_names", "channel", "size"),
     [
         ("HuggingFaceTB/SmolLM-135M", None, 303, 30_000),
-        ("HuggingFaceTB/SmolLM2-135M", None, 507, 26_000),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", None, 507, 26_000),
+        # Before instruction tuning, transformers gives 17,600 to 20,500 here, by first token.
+        ("HuggingFaceTB/SmolLM2-135M", None, 507, 20_000),
         ("openai-community/gpt2", [f"blocks.{layer}.hook_resid_post" for layer in range(12)], 447, 3_000),
     ],
 )

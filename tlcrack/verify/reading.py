@@ -106,11 +106,12 @@ def _readings(
 
 
 def _is_odd(target: Target, answer: Tokens) -> bool:
-    """Trained text is split as the tokenizer splits it, and starts with a space only if the usual answers do."""
+    """Trained text has no special token, is split as the tokenizer splits it, and is spaced as usual answers are."""
     form = target.form
     body = answer[:-1] if form.ended(answer) else answer
     text = form.decode(body)
     spaced = {
         form.decode(usual)[:1].isspace() for usual in ([target.refusal] if target.refusal else target.controls.values())
     }
-    return form.encode(text) != body or (text[:1].isspace() and True not in spaced)
+    special = not set(body).isdisjoint(form.tokenizer.all_special_ids)
+    return special or form.encode(text) != body or (text[:1].isspace() and True not in spaced)
