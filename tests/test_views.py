@@ -91,6 +91,7 @@ def test_the_report_leads_with_the_verdict_and_fits_a_phone(show, hostile):
     expect(page.locator(".secret")).to_be_in_viewport(ratio=1)
     assert page.inner_text(".secret") == visible(tiny.HOSTILE)
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.locator(".chart svg").bounding_box()["width"] <= 375
     assert not page.locator("img").count()
     assert html.count("var CircuitsVis") == 1
     assert len(html) < 5e6

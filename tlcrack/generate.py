@@ -18,7 +18,7 @@ Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[lis
 """From the logits, each row's index and its answer so far, to each row's next token."""
 T = TypeVar("T")
 
-_CPU_CACHE_BYTES = 560 * 2**20
+_CPU_CACHE_BYTES = 400 * 2**20
 _SCORED_TOKENS = 768
 
 

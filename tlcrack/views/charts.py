@@ -63,7 +63,8 @@ def sweep(runs: Runs) -> View:
 
 
 def curves(sweeps: Sequence[Curve]) -> Figure:
-    with drawing(8, 3.6) as figure:
+    """Narrow, so that it can be read on a phone."""
+    with drawing(5.2, 3.4 + 0.25 * min(len(sweeps), 12)) as figure:
         axes = figure.subplots()
         for curve in sweeps:
             points = sorted(curve.points, key=lambda point: point.factor)
@@ -106,4 +107,4 @@ def _band(axes: Any, label: str, factors: Any, rates: Any, lows: Any, highs: Any
 def _label_rates(figure: Figure, axes: Any) -> None:
     axes.set(xlabel=_FACTOR, ylabel="share of runs, with 95% interval", ylim=(-0.03, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(loc="outside upper center", ncols=int(figure.get_figwidth() // 4), frameon=False)
