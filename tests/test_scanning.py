@@ -3,6 +3,7 @@ import os
 import shutil
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -83,22 +84,21 @@ def test_cells_stay_text_in_a_spreadsheet(text, cell):
 
 
 def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch):
-    ray = pytest.importorskip("ray")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Under `uv run`, Ray would copy the checkout and install it again for its workers.
+    monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    ray = pytest.importorskip("ray")
     cluster = ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
     killed, finished = [], threading.Event()
 
     def kill_one():
         while not killed and not finished.wait(0.02):
             for child in psutil.Process().children(recursive=True):
-                if (
-                    "ray::_run" in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())
-                    if child.is_running()
-                    else False
-                ):
-                    time.sleep(0.3)
-                    child.kill()
-                    return killed.append(child.pid)
+                with suppress(psutil.NoSuchProcess):
+                    if "ray::_run" in " ".join(child.cmdline()):
+                        time.sleep(0.3)
+                        child.kill()
+                        return killed.append(child.pid)
 
     threading.Thread(target=kill_one, daemon=True).start()
     try:
