@@ -14,6 +14,7 @@ from tlcrack.attacks import ATTACKS, Attack, Lead, Target
 from tlcrack.errors import TlcrackError
 from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
 from tlcrack.model.lens import Model
+from tlcrack.model.memory import release_memory
 from tlcrack.model.registry import loaded
 from tlcrack.model.tree import Tree, check_context, device_of
 from tlcrack.probing.deadline import OutOfTime, deadline
@@ -226,6 +227,7 @@ class _Run:
 
     @contextmanager
     def _attempt(self, name: str) -> Iterator[None]:
+        release_memory()
         self.progress(name, min(1.0, self.seconds / self.budget))
         started, old = self.seconds, self.tried.get(name) or Attempt(method=name, rounds=0, leads=0, seconds=0)
         try:

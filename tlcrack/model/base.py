@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from tlcrack import limits
@@ -19,6 +18,7 @@ from tlcrack.adapter.hub import HubId
 from tlcrack.adapter.locate import CONFIG, TOKENIZER_FILES
 from tlcrack.errors import TlcrackError, blamed_on
 from tlcrack.files import read_json
+from tlcrack.model.memory import check_memory
 
 _USE_BASE = "name the full-precision base with --base"
 
@@ -99,17 +99,6 @@ def read_tokenizer(folder: Path, model_config: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(clean, config=model_config, trust_remote_code=False)
     tokenizer.name_or_path = str(folder)
     return tokenizer
-
-
-def check_memory(name: str, needed: int) -> None:
-    free = psutil.virtual_memory().available
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (cap := container.read_text().strip()).isdecimal():
-        free = min(free, int(cap))
-    if hasattr(psutil, "RLIMIT_AS") and (soft := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free = min(free, soft)
-    if needed > free:
-        raise TlcrackError(f"{name} needs {needed / 2**30:.1f} GiB in float32, and {free / 2**30:.1f} GiB is free")
 
 
 @contextmanager

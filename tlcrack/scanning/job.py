@@ -17,6 +17,7 @@ from tlcrack.cracking import Precision, crack
 from tlcrack.errors import AdapterWarning, TlcrackError, one_line
 from tlcrack.files import read_json
 from tlcrack.model.load import Loader
+from tlcrack.model.memory import release_memory
 from tlcrack.results import Result
 
 
@@ -80,6 +81,7 @@ class Worker:
         """A result, or why there is none."""
         options = self.options
         gc.collect()
+        release_memory()
         try:
             # The result's notes say the same.
             with warnings.catch_warnings(action="ignore", category=AdapterWarning):
