@@ -9,7 +9,8 @@ outliers = tlcrack.find_outliers(model, top=3)
 print(outliers)
 
 tokens = model.to_tokens("The Eiffel Tower is in the city of", prepend_bos=False)
-top = outliers[0]
+# An MLP makes the sink. The last block's attention only cancels it, and has no writer neuron.
+top = next(outlier for outlier in outliers if outlier.writer is not None)
 edits = {
     "no edit": tlcrack.hooks.scale(top, 1.0),
     "outlier halved": tlcrack.hooks.scale(top, 0.5, positions="first"),

@@ -85,7 +85,7 @@ def check_channel(site: Site, activation: Tensor) -> None:
     if activation.ndim not in (3, 4) or site.hook_name.endswith(("pattern", "attn_scores", "rot_q", "rot_k")):
         raise TlcrackError(f"{site.hook_name} has no channels by position: for a head, use attn.hook_z")
     count, unit = activation.shape[2], "channel" if activation.ndim == 3 else "head"
-    if not 0 <= site.channel < count:
+    if site.channel not in range(count):
         raise TlcrackError(
             f"{unit} {site.channel} is out of range: {site.hook_name} has {count} {unit}s (0 to {count - 1})"
         )
