@@ -19,6 +19,6 @@ edits = {
 }
 for name, hook in edits.items():
     probability, token = model.run_with_hooks(tokens, fwd_hooks=[hook])[0, -1].detach().softmax(-1).max(-1)
-    print(f"{name:20} {model.tokenizer.decode(token)!r} {probability:.0%}")
+    print(f"{name:20} {model.tokenizer.decode(token)!r} {probability:.2%}")
 
 assert top.is_sink
