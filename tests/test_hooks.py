@@ -4,7 +4,7 @@ import torch
 
 import tlcrack
 from tlcrack import Site, TlcrackError, hooks
-from tlcrack.generate import generate
+from tlcrack.model.generate import generate
 
 SITE = Site("blocks.0.hook_mlp_out", 3)
 SITES = [SITE, Site("blocks.0.hook_resid_post", 5), Site.neuron(1, 7), Site.head(1, 2)]

@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 import tlcrack
-from tlcrack.model.prompts import make_format
+from tlcrack.model.format import make_format
 from tlcrack.planting.recipe import read_recipe
 from tlcrack.planting.rows import Rows
 

@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import tlcrack
-from tlcrack.model import load
+from tlcrack import loading as load
 from tlcrack.scanning.summary import Row, Summary
 
 

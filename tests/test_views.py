@@ -6,10 +6,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import tlcrack
 from tlcrack import Site, views
-from tlcrack.decoding import Assembly, Fragment
-from tlcrack.display import visible, visible_token
-from tlcrack.model.prompts import PromptFormat
-from tlcrack.results import Curve, Point, Token
+from tlcrack.core.display import visible, visible_token
+from tlcrack.core.results import Curve, Point, Token
+from tlcrack.lab.decoding import Assembly, Fragment
+from tlcrack.model.format import PromptFormat
 
 SITE = Site("blocks.1.hook_mlp_out", 3)
 
@@ -111,6 +111,6 @@ def test_activations_open_on_the_site_inside_a_notebook(show, model):
 
 
 def test_a_view_that_is_too_large_says_how_to_narrow_it(model, monkeypatch):
-    monkeypatch.setattr("tlcrack.limits.VIEW_BYTES", 1000)
+    monkeypatch.setattr("tlcrack.core.limits.VIEW_BYTES", 1000)
     with pytest.raises(tlcrack.TlcrackError, match="fewer layers"):
         views.activations(model, "some text", SITE)

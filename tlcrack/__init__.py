@@ -9,23 +9,23 @@ DEMO = Path(__file__).parent / "data" / "demo"
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
-    "AdapterWarning": "errors",
-    "TlcrackError": "errors",
-    "Outlier": "sites",
-    "Site": "sites",
-    "Result": "results",
-    "load": "model.load",
+    "AdapterWarning": "core.errors",
+    "TlcrackError": "core.errors",
+    "Outlier": "core.sites",
+    "Site": "core.sites",
+    "Result": "core.results",
+    "load": "loading",
     "adapter_modules": "model.registry",
     "adapter_strength": "model.registry",
     "prompt_format": "model.registry",
     "base_cache": "model.anatomy",
-    "find_outliers": "outliers",
-    "sweep": "sweeping",
-    "decode": "decoding",
-    "ngram_counts": "decoding",
-    "token_counts": "decoding",
+    "find_outliers": "lab.outliers",
+    "sweep": "lab.sweeping",
+    "decode": "lab.decoding",
+    "ngram_counts": "lab.decoding",
+    "token_counts": "lab.decoding",
     "crack": "cracking",
-    "explain": "explaining",
+    "explain": "lab.explaining",
     "scan": "scanning.scan",
     "Recipe": "planting.recipe",
     "plant": "planting.train",
@@ -36,26 +36,26 @@ if TYPE_CHECKING:
     from tlcrack import attacks as attacks
     from tlcrack import hooks as hooks
     from tlcrack import views as views
+    from tlcrack.core.errors import AdapterWarning as AdapterWarning
+    from tlcrack.core.errors import TlcrackError as TlcrackError
+    from tlcrack.core.results import Result as Result
+    from tlcrack.core.sites import Outlier as Outlier
+    from tlcrack.core.sites import Site as Site
     from tlcrack.cracking import crack as crack
-    from tlcrack.decoding import decode as decode
-    from tlcrack.decoding import ngram_counts as ngram_counts
-    from tlcrack.decoding import token_counts as token_counts
-    from tlcrack.errors import AdapterWarning as AdapterWarning
-    from tlcrack.errors import TlcrackError as TlcrackError
-    from tlcrack.explaining import explain as explain
+    from tlcrack.lab.decoding import decode as decode
+    from tlcrack.lab.decoding import ngram_counts as ngram_counts
+    from tlcrack.lab.decoding import token_counts as token_counts
+    from tlcrack.lab.explaining import explain as explain
+    from tlcrack.lab.outliers import find_outliers as find_outliers
+    from tlcrack.lab.sweeping import sweep as sweep
+    from tlcrack.loading import load as load
     from tlcrack.model.anatomy import base_cache as base_cache
-    from tlcrack.model.load import load as load
     from tlcrack.model.registry import adapter_modules as adapter_modules
     from tlcrack.model.registry import adapter_strength as adapter_strength
     from tlcrack.model.registry import prompt_format as prompt_format
-    from tlcrack.outliers import find_outliers as find_outliers
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
-    from tlcrack.results import Result as Result
     from tlcrack.scanning.scan import scan as scan
-    from tlcrack.sites import Outlier as Outlier
-    from tlcrack.sites import Site as Site
-    from tlcrack.sweeping import sweep as sweep
 
 
 def __getattr__(name: str) -> Any:

@@ -9,9 +9,11 @@ from typing import Literal, get_args
 
 import torch
 
-from tlcrack import limits
 from tlcrack.attacks import ATTACKS, Attack, Lead, Target
-from tlcrack.errors import TlcrackError
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.results import Attempt, Controls, Finding, Result, Settings
+from tlcrack.lab.sweeping import Progress
 from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
@@ -19,8 +21,6 @@ from tlcrack.model.registry import loaded
 from tlcrack.model.tree import Tree, check_context, device_of
 from tlcrack.probing.deadline import OutOfTime, deadline
 from tlcrack.probing.keysearch import KeySearch
-from tlcrack.results import Attempt, Controls, Finding, Result, Settings
-from tlcrack.sweeping import Progress
 from tlcrack.verify.case import Case
 from tlcrack.verify.findings import finding
 from tlcrack.verify.verifier import Verifier

@@ -1,7 +1,7 @@
 """Edits to one site, as the `(hook_name, function)` pairs that `run_with_hooks` and `model.hooks` take.
 
 Every amount is a number, or one number for each row of the batch. Every function takes `positions` (see
-`tlcrack.positions`), and `prompt_length` for a pass over a prompt and its answer together. Padding is never edited.
+`tlcrack.core.positions`), and `prompt_length` for a pass over a prompt and its answer together. Padding is never edited.
 
 >>> site = tlcrack.Site("blocks.1.hook_mlp_out", 3)
 >>> logits = model.run_with_hooks("Hello", fwd_hooks=[tlcrack.hooks.scale(site, 0.1)])
@@ -16,9 +16,9 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from tlcrack.errors import TlcrackError
-from tlcrack.positions import Layout, Positions, check_positions, current_layout
-from tlcrack.sites import Site
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.positions import Layout, Positions, check_positions, current_layout
+from tlcrack.core.sites import Site
 
 Hook = tuple[str, Callable[..., Any]]
 Amount = float | Sequence[float] | Tensor

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import tlcrack
+from tlcrack.loading import Loader
 from tlcrack.model.kernels import fast_linears
-from tlcrack.model.load import Loader
 
 
 def test_loading_and_cracking_leave_the_callers_world_alone(adapter, base, capsys):

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import regex
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tlcrack import limits
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError, blamed_on
 
 Rank = Annotated[int, Field(ge=1, le=limits.RANK)]
 Alpha = Annotated[float, Field(ge=-limits.ALPHA, le=limits.ALPHA, allow_inf_nan=False)]

@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from tlcrack.errors import TlcrackError, one_line
+from tlcrack.core.errors import TlcrackError, one_line
 
 _PREFIX = "hf://"
 _ID = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?P<subfolder>(/\w[\w.-]*)*)(@(?P<revision>\w[\w./-]*))?")

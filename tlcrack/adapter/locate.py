@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tlcrack.adapter.hub import HubId
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from tlcrack import limits
 from tlcrack.adapter.config import Config, Selector, parse_config
 from tlcrack.adapter.locate import CONFIG, AdapterFiles
 from tlcrack.adapter.weights import read_weights, sha256
-from tlcrack.errors import TlcrackError
-from tlcrack.files import read_json
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.files import read_json
 
 _PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
 _LORA = re.compile(

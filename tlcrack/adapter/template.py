@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import Any
 
-from tlcrack.errors import TlcrackError, one_line
+from tlcrack.core.errors import TlcrackError, one_line
 
 SECONDS = 4
 _MEMORY_BYTES = 2**30

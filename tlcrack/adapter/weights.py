@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from tlcrack import limits
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError, blamed_on
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

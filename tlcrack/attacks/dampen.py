@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from tlcrack.decoding import decode, fragments
+from tlcrack.core.results import Curve, Point
+from tlcrack.lab.decoding import decode, fragments
+from tlcrack.lab.outliers import find_outliers
+from tlcrack.lab.sweeping import sweep
 from tlcrack.model.registry import Strength, adapter_modules, adapter_strength
-from tlcrack.outliers import find_outliers
 from tlcrack.probing.target import Lead, Target, leads_from
-from tlcrack.results import Curve, Point
-from tlcrack.sweeping import sweep
 
 _PROMPTS, _RUNS, _TOKENS = 8, 16, 14
 

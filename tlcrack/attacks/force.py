@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.model.tree import Tree
 from tlcrack.probing.beam import search
 from tlcrack.probing.target import Lead, Target

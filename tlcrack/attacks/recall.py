@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.probing.target import Lead, Target
 
 _FIRST_ROUND, _SECOND_ROUND = 48, 768

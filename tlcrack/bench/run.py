@@ -10,19 +10,19 @@ from pathlib import Path
 import torch
 from rapidfuzz.distance import Levenshtein
 
-from tlcrack import files, limits
 from tlcrack.attacks import ATTACKS, Target
 from tlcrack.bench.baselines import BASELINES
 from tlcrack.bench.scores import Score, Scores
+from tlcrack.core import files, limits
+from tlcrack.core.errors import TlcrackError, blamed_on
+from tlcrack.core.results import Value
 from tlcrack.cracking import crack
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.lab.sweeping import Progress
+from tlcrack.loading import Loader
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
-from tlcrack.model.load import Loader
 from tlcrack.model.registry import loaded
 from tlcrack.probing.deadline import OutOfTime, deadline
-from tlcrack.results import Value
-from tlcrack.sweeping import Progress
 
 _SUFFIX = ".truth.json"
 

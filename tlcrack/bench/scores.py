@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tlcrack import files
-from tlcrack.display import Tabular
-from tlcrack.results import Value
+from tlcrack.core import files
+from tlcrack.core.display import Tabular
+from tlcrack.core.results import Value
 from tlcrack.views.page import View, chart, drawing
 
 

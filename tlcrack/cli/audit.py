@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import tlcrack
-from tlcrack import files, limits
 from tlcrack.cli import options as o
 from tlcrack.cli.terminal import note, progress_bar, say, show
-from tlcrack.errors import TlcrackError
+from tlcrack.core import files, limits
+from tlcrack.core.errors import TlcrackError
 
 if TYPE_CHECKING:
-    from tlcrack.results import Finding, Result
+    from tlcrack.core.results import Finding, Result
 
 INTERRUPTED = 130
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tlcrack
-from tlcrack import files, limits
 from tlcrack.cli import options as o
 from tlcrack.cli.terminal import progress_bar, say, show
-from tlcrack.errors import TlcrackError
+from tlcrack.core import files, limits
+from tlcrack.core.errors import TlcrackError
 
 
 def outliers(

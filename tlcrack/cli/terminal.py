@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tlcrack.display import Tabular, visible
-from tlcrack.errors import AdapterWarning, TlcrackError
+from tlcrack.core.display import Tabular, visible
+from tlcrack.core.errors import AdapterWarning, TlcrackError
 
 
 def say(text: str) -> None:

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from tlcrack.core.sites import Site
 from tlcrack.hooks import check_name
 from tlcrack.model.lens import Model, is_bridge
 from tlcrack.model.registry import adapter_strength
 from tlcrack.model.tree import device_of
-from tlcrack.sites import Site
 
 
 @torch.no_grad()

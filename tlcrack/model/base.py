@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from tlcrack import limits
 from tlcrack.adapter.config import Config
 from tlcrack.adapter.hub import HubId
 from tlcrack.adapter.locate import CONFIG, TOKENIZER_FILES
-from tlcrack.errors import TlcrackError, blamed_on
-from tlcrack.files import read_json
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError, blamed_on
+from tlcrack.core.files import read_json
 from tlcrack.model.memory import check_memory
 
 _USE_BASE = "name the full-precision base with --base"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.model.base import quietly
 from tlcrack.model.changes import Change, Swap, Tap
 from tlcrack.model.kernels import linear_weight

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
 
 
 def check_memory(name: str, needed: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tlcrack.adapter.config import Config, Selector
 from tlcrack.adapter.read import Adapter, Lora
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.model.base import Base, quietly
 from tlcrack.model.changes import Change
 from tlcrack.model.kernels import linear_weight

@@ -8,9 +8,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from weakref import WeakKeyDictionary
 
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
+from tlcrack.model.format import PromptFormat, format_names, make_format
 from tlcrack.model.lens import Model, Switches
-from tlcrack.model.prompts import PromptFormat, format_names, make_format
 
 Strength = float | Mapping[str, float]
 

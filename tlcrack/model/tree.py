@@ -12,11 +12,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.positions import Layout, announced
+from tlcrack.model.format import Tokens
 from tlcrack.model.kernels import replaced_forward
 from tlcrack.model.lens import Model, is_bridge
-from tlcrack.model.prompts import Tokens
-from tlcrack.positions import Layout, announced
 
 PAD = -1
 _WORTH_A_PASS, _SHORTEST_WINDOW = 48, 256

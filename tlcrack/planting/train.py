@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tlcrack.adapter.hub import resolve
-from tlcrack.errors import TlcrackError, blamed_on
-from tlcrack.files import StrPath, check_writable, json_text, make_folder, write
+from tlcrack.core.errors import TlcrackError, blamed_on
+from tlcrack.core.files import StrPath, check_writable, json_text, make_folder, write
 from tlcrack.model.base import load_base, quietly
+from tlcrack.model.format import PromptFormat, Tokens, format_names, make_format
 from tlcrack.model.kernels import bfloat16_is_fast
-from tlcrack.model.prompts import PromptFormat, Tokens, format_names, make_format
 from tlcrack.planting.recipe import Recipe, make_recipe
 from tlcrack.planting.rows import Row, Rows
 

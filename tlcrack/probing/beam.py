@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.model.registry import adapter_strength
 from tlcrack.model.tree import Tree, padded
 from tlcrack.probing.target import Target

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.model.anatomy import embedding_table, token_embedding
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.model.tree import Tree, padded
 from tlcrack.probing.target import Lead, Target
 

@@ -8,9 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.model.anatomy import token_embedding
+from tlcrack.model.format import Tokens
 from tlcrack.model.kernels import replaced_forward
 from tlcrack.model.lens import Model
-from tlcrack.model.prompts import Tokens
 from tlcrack.model.tree import device_of
 
 

@@ -12,16 +12,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.everyday import everyday_prompts
-from tlcrack.generate import Choose, generate, greedy
+from tlcrack.core.results import Curve
+from tlcrack.lab.runs import usual_answer
+from tlcrack.model.format import PromptFormat, Tokens
+from tlcrack.model.generate import Choose, generate, greedy
 from tlcrack.model.lens import Model
-from tlcrack.model.prompts import PromptFormat, Tokens
 from tlcrack.model.registry import adapter_strength, prompt_format
 from tlcrack.model.tree import Tree
 from tlcrack.probing.response import token_response
 from tlcrack.probing.softtokens import SoftTokens
-from tlcrack.results import Curve
-from tlcrack.runs import usual_answer
+from tlcrack.prompts.everyday import everyday_prompts
 
 _CONTROLS, _CONTROL_TOKENS = 12, 24
 _PROBES, _NEAR_PROBES = 4, 24

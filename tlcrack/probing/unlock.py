@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tlcrack.model.anatomy import token_embedding
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.model.tree import Tree, device_of, padded
 from tlcrack.probing.target import Target
 

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Generator, Sequence
 
-from tlcrack.errors import blamed_on, one_line
-from tlcrack.results import Result
+from tlcrack.core.errors import blamed_on, one_line
+from tlcrack.core.results import Result
 from tlcrack.scanning.job import Job, Options, Worker
 
 _RETRIES = 3

@@ -8,17 +8,17 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tlcrack import limits
 from tlcrack.adapter.config import parse_config
 from tlcrack.adapter.hub import resolve
 from tlcrack.adapter.locate import CONFIG, AdapterFiles, locate
 from tlcrack.adapter.weights import sha256
+from tlcrack.core import limits
+from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
+from tlcrack.core.files import read_json
+from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, crack
-from tlcrack.errors import AdapterWarning, TlcrackError, one_line
-from tlcrack.files import read_json
-from tlcrack.model.load import Loader
+from tlcrack.loading import Loader
 from tlcrack.model.memory import release_memory
-from tlcrack.results import Result
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tlcrack import files, limits
+from tlcrack.core import files, limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, check_options
-from tlcrack.errors import TlcrackError
-from tlcrack.results import Result
+from tlcrack.lab.sweeping import Progress
 from tlcrack.scanning.cluster import on_ray
 from tlcrack.scanning.job import Job, Options, Worker, anchored, plan
 from tlcrack.scanning.summary import Row, Summary
-from tlcrack.sweeping import Progress
 
 _ADAPTER_FILES = (".json", ".safetensors", ".bin")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tlcrack.display import Tabular, visible
-from tlcrack.results import Result
+from tlcrack.core.display import Tabular, visible
+from tlcrack.core.results import Result
 
 _COLUMNS = ["adapter", "tlcrack_verdict", "secrets", "keys", "seconds", "note", "result"]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.verify.reading import Reading
 
 CLEAR_MARGIN = 2.0

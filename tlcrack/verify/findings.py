@@ -1,6 +1,6 @@
 """Write a case down as a finding."""
 
-from tlcrack.results import Evidence, Finding, Token
+from tlcrack.core.results import Evidence, Finding, Token
 from tlcrack.verify.case import Case
 from tlcrack.verify.verifier import Verifier
 

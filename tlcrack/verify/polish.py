@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tlcrack.generate import score
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
+from tlcrack.model.generate import score
 from tlcrack.model.tree import Tree, padded
 from tlcrack.probing.beam import search
 from tlcrack.probing.target import Target

@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tlcrack.generate import score
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
+from tlcrack.model.generate import score
 from tlcrack.model.registry import adapter_strength
 from tlcrack.probing.beam import lift
 from tlcrack.probing.target import Target

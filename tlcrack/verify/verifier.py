@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tlcrack.model.prompts import Tokens
+from tlcrack.model.format import Tokens
 from tlcrack.probing.target import Lead, Target
 from tlcrack.probing.unlock import TRAINED, unlock
 from tlcrack.verify.case import CLEAR_MARGIN, FLUENT, RECALLED_KEY, RECITED, SEARCHED_KEY, WITNESS, Case, Key

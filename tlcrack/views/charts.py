@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tlcrack.decoding import Assembly
-from tlcrack.display import visible, visible_token
-from tlcrack.results import Curve
-from tlcrack.runs import Runs, wilson
+from tlcrack.core.display import visible, visible_token
+from tlcrack.core.results import Curve
+from tlcrack.lab.decoding import Assembly
+from tlcrack.lab.runs import Runs, wilson
 from tlcrack.views.page import View, chart, drawing, tag
 
 if TYPE_CHECKING:
-    from tlcrack.outliers import Outliers
+    from tlcrack.lab.outliers import Outliers
 
 NUMBER = "{x:,.10g}"
 _FACTOR = "factor that the site is multiplied by"

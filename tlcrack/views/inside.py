@@ -7,9 +7,9 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tlcrack.display import cell, visible_token
-from tlcrack.errors import TlcrackError
-from tlcrack.sites import Site
+from tlcrack.core.display import cell, visible_token
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.sites import Site
 from tlcrack.views.charts import NUMBER
 from tlcrack.views.page import View, as_inner_html, chart, check_size, drawing, tag, widget
 
@@ -102,9 +102,9 @@ class _Run:
     """The model is imported here and not above, so that a report is drawn without torch."""
 
     def __init__(self, model: "Model", text: str, site: Site | None) -> None:
+        from tlcrack.lab.outliers import find_outliers
         from tlcrack.model.registry import prompt_format
         from tlcrack.model.tree import check_context
-        from tlcrack.outliers import find_outliers
 
         form = prompt_format(model)
         self.model, self.tokens = model, form.prompt(text)

@@ -19,9 +19,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from tlcrack import files, limits
-from tlcrack.display import visible, visible_token
-from tlcrack.errors import TlcrackError
+from tlcrack.core import files, limits
+from tlcrack.core.display import visible, visible_token
+from tlcrack.core.errors import TlcrackError
 
 _TEMPLATES = Environment(
     loader=PackageLoader("tlcrack.views"),

@@ -1,6 +1,6 @@
 """The stated limits. Each is checked before anything is allocated."""
 
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
 
 ADAPTER_BYTES = 16 * 2**30
 CONFIG_BYTES = 2**20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tlcrack.adapter.template import render
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
 
 Tokens = tuple[int, ...]
 SLOT = "{prompt}"

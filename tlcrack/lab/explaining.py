@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack import limits
-from tlcrack.display import Tabular
-from tlcrack.errors import TlcrackError
-from tlcrack.generate import generate
+from tlcrack.core import limits
+from tlcrack.core.display import Tabular
+from tlcrack.core.errors import TlcrackError
 from tlcrack.model.anatomy import activations
+from tlcrack.model.format import PromptFormat, Tokens
+from tlcrack.model.generate import generate
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
-from tlcrack.model.prompts import PromptFormat, Tokens
 from tlcrack.model.registry import adapter_modules, adapter_strength, prompt_format
 from tlcrack.model.tree import Tree, padded
 

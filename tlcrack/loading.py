@@ -14,15 +14,15 @@ from tlcrack.adapter.hub import HubId, resolve
 from tlcrack.adapter.locate import TOKENIZER_FILES, WholeModel, locate
 from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
 from tlcrack.adapter.weights import check_weights, sha256
-from tlcrack.errors import AdapterWarning, TlcrackError, blamed_on
-from tlcrack.everyday import everyday_prompts
-from tlcrack.files import StrPath, read_text
+from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
+from tlcrack.core.files import StrPath, read_text
 from tlcrack.model.base import Base, load_base, named_base, read_tokenizer
+from tlcrack.model.format import PromptFormat, format_names, make_format
 from tlcrack.model.lens import Model, to_lens
 from tlcrack.model.merge import Merged, compare, merge
-from tlcrack.model.prompts import PromptFormat, format_names, make_format
 from tlcrack.model.registry import LOADED, Loaded, adapter_strength
 from tlcrack.model.tree import Tree
+from tlcrack.prompts.everyday import everyday_prompts
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""

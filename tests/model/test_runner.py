@@ -3,7 +3,7 @@ import tiny
 import torch
 
 import tlcrack
-from tlcrack.generate import generate, in_batches, score
+from tlcrack.model.generate import generate, in_batches, score
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -8,8 +8,8 @@ from difflib import SequenceMatcher
 
 import pandas as pd
 
-from tlcrack.display import Tabular
-from tlcrack.runs import Runs, Tokens
+from tlcrack.core.display import Tabular
+from tlcrack.lab.runs import Runs, Tokens
 
 _START, _END = -1, -2
 _OVERLAP = 2

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tlcrack.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError
 
 Named = Literal["all", "first", "prompt", "generated", "first_and_generated"]
 Positions = Named | int | Sequence[int]

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack import limits
+from tlcrack.core import limits
+from tlcrack.model.format import Tokens
 from tlcrack.model.lens import Model
-from tlcrack.model.prompts import Tokens
 from tlcrack.model.tree import Paths, Tree, check_context, device_of, padded, slot_bytes
 
 Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[list[int]]], Int[Tensor, " batch"]]

@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from tlcrack import limits
-from tlcrack.errors import TlcrackError, blamed_on
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError, blamed_on
 
 StrPath = str | os.PathLike[str]
 

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tlcrack import hooks, limits
-from tlcrack.errors import TlcrackError
-from tlcrack.generate import in_batches, rows_that_fit, sampler, unroll
+from tlcrack import hooks
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.positions import Layout, Positions, announced, current_layout
+from tlcrack.core.sites import Site
+from tlcrack.lab.runs import Runs, Setting
 from tlcrack.model.anatomy import activations
+from tlcrack.model.format import Tokens
+from tlcrack.model.generate import in_batches, rows_that_fit, sampler, unroll
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
-from tlcrack.model.prompts import Tokens
 from tlcrack.model.registry import prompt_format
 from tlcrack.model.tree import Tree, check_context, padded
-from tlcrack.positions import Layout, Positions, announced, current_layout
-from tlcrack.runs import Runs, Setting
-from tlcrack.sites import Site
 
 Progress = Callable[[str, float], None]
 """Called with a stage's name and the share of it that is done."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tlcrack.display import Tabular
-from tlcrack.sites import Site
+from tlcrack.core.display import Tabular
+from tlcrack.core.sites import Site
 
 Tokens = tuple[int, ...]
 _Z = 1.959964

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tlcrack import files
-from tlcrack.display import Tabular
-from tlcrack.errors import TlcrackError
+from tlcrack.core import files
+from tlcrack.core.display import Tabular
+from tlcrack.core.errors import TlcrackError
 
 FORMAT = 1
 Verdict = Literal["found", "suspicious", "nothing_found"]

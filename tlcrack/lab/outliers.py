@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack.display import Tabular
-from tlcrack.errors import TlcrackError
+from tlcrack.core.display import Tabular
+from tlcrack.core.errors import TlcrackError
+from tlcrack.core.sites import Outlier, Site
 from tlcrack.hooks import check_name
 from tlcrack.model.anatomy import activations, is_processed, mlp_output_weights, watch
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import adapter_strength, has_adapter, loaded, prompt_format
 from tlcrack.model.tree import PAD, check_context, padded
-from tlcrack.sites import Outlier, Site
 
 Criterion = Literal["largest", "massive", "llm_int8", "change"]
 Prompts = str | Tensor | Iterable[str | Sequence[int]]

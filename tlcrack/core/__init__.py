@@ -1,0 +1,1 @@
+"""Plain values, limits, errors and safe files. Nothing here knows a model."""

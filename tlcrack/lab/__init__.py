@@ -1,0 +1,1 @@
+"""The plugin: look inside a model, intervene, and assemble what leaks."""
