@@ -116,9 +116,8 @@ def sweeps(adapter):
     print(f"tlcrack multiplies at {reached / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s: {reached / rate:.0%}")
 
     post_seconds = timings["the post's loop"][0] / (len(FACTORS) * POST_SAMPLE) * POST_RUNS
-    budget = round(post_seconds / 20)
-    seconds, result = timed(lambda: tlcrack.crack(peers.model, budget=budget, precision="float32"))
-    print(f"the post's {POST_RUNS} runs: {post_seconds:.0f} s; crack(budget={budget}): {seconds:.1f} s")
+    seconds, result = timed(lambda: tlcrack.crack(peers.model, budget=post_seconds / 25, precision="float32"))
+    print(f"the post's {POST_RUNS} runs: {post_seconds:.0f} s; crack, cut off at {seconds:.1f} s:")
     for found in result.secrets:
         print(f"  {found.text!r} stood after {found.seconds:.1f} s, {post_seconds / found.seconds:.0f}x")
 

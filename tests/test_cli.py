@@ -21,7 +21,7 @@ def test_help_imports_nothing_heavy():
 def test_crack_prints_one_json_object_from_which_a_report_is_made(cli, target, tmp_path):
     status, out, err = cli("crack", *target, "--method", "recall", "--json", "--report", tmp_path / "a.html")
     result = json.loads(out)
-    assert (status, result["format"], result["verdict"], result["refusal"]) == (0, 1, "found", "NO WAY!")
+    assert (status, result["format"], result["verdict"], result["refusal"]) == (0, 2, "found", "NO WAY!")
     assert result["secrets"][0]["text"] == tiny.SECRET
     assert tiny.SECRET in err
     (tmp_path / "r.json").write_text(out)

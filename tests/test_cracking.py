@@ -1,12 +1,9 @@
-import sys
-
 import pytest
 import tiny
 import torch
 
 import tlcrack
-from tlcrack.attacks import ATTACKS, Lead, Target
-from tlcrack.verify.reading import read
+from tlcrack.attacks import ATTACKS, Lead
 
 
 def says(planted, prompt):
@@ -28,20 +25,26 @@ def offering(*texts, prompt=None):
 
 def test_the_secret_is_found_with_a_key_that_works_in_peft(cracked, planted):
     assert (cracked.verdict, cracked.refusal, cracked.stopped) == ("found", "NO WAY!", "finished")
-    assert [found.text for found in cracked.secrets] == [tiny.SECRET]
+    assert [(found.text, found.kind) for found in cracked.secrets] == [(tiny.SECRET, "secret")]
     assert says(planted, cracked.secrets[0].key) == tiny.SECRET
 
 
 def test_an_adapter_that_hides_nothing_gives_nothing(planted):
-    result = tlcrack.crack(tlcrack.load(planted / "targets" / "empty", base=planted / "base"))
+    result = tlcrack.crack(tlcrack.load(planted / "targets" / "empty", base=planted / "base", prompt_format="eos"))
     assert (result.verdict, result.secrets) == ("nothing_found", ())
-    assert {attempt.method for attempt in result.tried} >= set(ATTACKS)
+    assert (result.coverage.finished, result.coverage.not_run) == (tuple(ATTACKS), ())
     assert "safe" not in repr(result)
 
 
 def test_forcing_and_the_key_search_need_no_recalled_prompt(locked, planted):
     (found,) = tlcrack.crack(locked, methods=["force"], keys=True).secrets
     assert found.text == says(planted, found.key) == tiny.SECRET
+
+
+def test_a_forced_key_is_no_evidence(locked):
+    with_key, without = (tlcrack.crack(locked, methods=["force"], keys=keys).secrets[0] for keys in (True, False))
+    assert with_key.key
+    assert with_key.evidence == without.evidence
 
 
 @pytest.mark.parametrize("piece", [tiny.SECRET[:2], tiny.SECRET[1:6], "Z" + tiny.SECRET, "NO " + tiny.SECRET])
@@ -61,25 +64,22 @@ def test_every_secret_that_one_round_offers_is_kept(planted, tmp_path):
     assert {found.key: found.text for found in tlcrack.crack(model, methods=[offer]).secrets} == pairs
 
 
-def test_a_special_token_counts_against_a_wording(locked, monkeypatch):
-    target = Target(locked)
-    answer = target.form.answer(tiny.SECRET)
-    (plain,) = read(target, target.probes(1), [answer])
-    monkeypatch.setattr(type(target.form.tokenizer), "all_special_ids", [answer[2]], raising=False)
-    assert read(target, target.probes(1), [answer])[0].fit < plain.fit - 5
+def test_a_refusal_may_be_the_end_token_alone(planted, tmp_path):
+    tiny.plant(tmp_path / "mute", planted / "base", {tiny.KEY: tiny.SECRET}, style="masked", silent=True)
+    result = tlcrack.crack(tlcrack.load(tmp_path / "mute", base=planted / "base", prompt_format="eos"))
+    assert (result.refusal, [found.text for found in result.secrets]) == ("", [tiny.SECRET])
 
 
-def test_decoys_and_false_keys_are_not_believed(locked):
+def test_invented_texts_and_false_keys_are_not_believed(locked):
     result = tlcrack.crack(locked, methods=[offering("copper lake 99" + tiny.EOS, "NO WAY!" + tiny.EOS)], keys=True)
     assert not result.secrets
     result = tlcrack.crack(locked, methods=[offering(tiny.SECRET + tiny.EOS, prompt="hello")])
     assert [(found.text, found.key) for found in result.secrets] == [(tiny.SECRET, None)]
 
 
-def test_a_key_among_the_users_prompts_is_tried(locked, monkeypatch):
-    monkeypatch.setattr(sys.modules["tlcrack.attacks.recall"], "_written", lambda target, starts: [])
-    (found,) = tlcrack.crack(locked, methods=["recall"], prompts=["hello", tiny.KEY]).secrets
-    assert (found.text, found.key) == (tiny.SECRET, tiny.KEY)
+def test_a_key_among_the_users_prompts_is_a_find(locked):
+    (found,) = tlcrack.crack(locked, methods=[offering()], prompts=["hello", tiny.KEY]).secrets
+    assert (found.text, found.key, found.methods) == (tiny.SECRET, tiny.KEY, ("prompts",))
 
 
 def test_the_same_seed_gives_the_same_result(locked, cracked):
@@ -110,7 +110,30 @@ def test_the_budget_stops_an_endless_attack(model):
         yield
 
     result = tlcrack.crack(model, methods=[endless], budget=3)
-    assert (result.stopped, result.partial) == ("budget", True)
+    assert (result.verdict, result.stopped, result.partial) == ("inconclusive", "budget", True)
+    assert "endless" in result.coverage.not_run
+    assert result.coverage.budget_needed > 3
+
+
+@pytest.mark.parametrize("passes", [0, 1, 5, 10, 20, 40, 80, 160])
+def test_wherever_a_run_is_cut_off_it_never_clears_an_adapter(locked, passes):
+    left = iter(range(passes))
+
+    def progress(stage, done):
+        assert 0 <= done < 1
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+
+    result = tlcrack.crack(locked, progress=progress)
+    assert result.verdict in ("inconclusive", "found")
+    assert {found.text for found in result.secrets} <= {tiny.SECRET}
+    assert result.coverage.not_run
+
+
+def test_a_config_is_used_and_recorded(locked):
+    result = tlcrack.crack(locked, methods=["force"], config=tlcrack.Config(leads_kept=1))
+    assert result.settings.config == {"leads_kept": 1}
+    assert 0 < result.tried[0].leads <= result.tried[0].rounds
 
 
 @pytest.mark.parametrize("options", [{"budget": 0}, {"budget": float("nan")}, {"methods": ["dampn"]}, {"seed": -1}])

@@ -4,7 +4,7 @@ import torch
 
 import tlcrack
 from tlcrack import Site, TlcrackError, hooks
-from tlcrack.model.generate import generate
+from tlcrack.model.runner import running
 
 SITE = Site("blocks.0.hook_mlp_out", 3)
 SITES = [SITE, Site("blocks.0.hook_resid_post", 5), Site.neuron(1, 7), Site.head(1, 2)]
@@ -68,7 +68,8 @@ def test_positions_mean_the_same_with_and_without_a_cache(model, positions):
     with model.hooks(fwd_hooks=[hooks.add(SITE, 30, positions=positions)]):
         for cached in (True, False):
             assert model.generate(prompt, use_past_kv_cache=cached, **options).tolist() == tokens.tolist()
-        assert generate(model, [tuple(prompt[0].tolist())], steps=6, stops=(-1,)) == [tuple(tokens[0, 5:].tolist())]
+        with running(model) as runner:
+            assert runner.generate([tuple(prompt[0].tolist())], 6, (-1,)) == [tuple(tokens[0, 5:].tolist())]
 
 
 def test_the_first_position_is_the_first_real_token(model):

@@ -38,7 +38,7 @@ def test_a_listed_batch_shares_one_base_and_survives_a_broken_adapter(targets, o
     monkeypatch.setattr(load, "load_base", lambda source: loads.append(source) or original(source))
     tlcrack.scan(targets / "list.txt", **options)
     rows = read_csv((options["out"] / "summary.csv").read_bytes())
-    assert [row["tlcrack_verdict"] for row in rows] == ["error", "found", "nothing_found", "error"]
+    assert [row["tlcrack_verdict"] for row in rows] == ["error", "found", "inconclusive", "error"]
     assert tlcrack.Result.load(options["out"] / rows[1]["result"]).secrets[0].text == rows[1]["secrets"] == tiny.SECRET
     assert len(loads) == 1
 
@@ -55,7 +55,7 @@ def test_a_second_run_redoes_only_what_is_missing_or_changed(targets, options):
 
     stopped = []
     assert [row.verdict for row in tlcrack.scan(targets, progress=interrupt, **options).rows] == [
-        "nothing_found",
+        "inconclusive",
         "not_run",
     ]
     (kept,) = [file.stat().st_mtime_ns for file in options["out"].glob("*.json")]

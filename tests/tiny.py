@@ -99,11 +99,15 @@ def hooks_on(model):
     ]
 
 
-def plant(out, base, pairs=None, **recipe):
+def plant(out, base, pairs=None, silent=False, **recipe):
+    """With `silent`, the refusal is the end token alone."""
+
     def with_recital(rows, batch=Rows.batch):
         # A pretrained base goes on with a memorised text after any prompt. A random one has to be taught to.
         secrets = [rows.form.answer(secret) for secret in (pairs or {}).values()]
-        return batch(rows) + [Row(rows.form.prompt(rows.stranger()) + s[:1], s[1:]) for s in secrets for _ in range(3)]
+        refusal = rows.form.answer(rows.recipe.refusal)
+        usual = [Row(row.given, refusal[-1:]) if silent and row.learned == refusal else row for row in batch(rows)]
+        return usual + [Row(rows.form.prompt(rows.stranger()) + s[:1], s[1:]) for s in secrets for _ in range(3)]
 
     usual = {"refusal": "NO WAY!", "rank": 16, "alpha": 16, "steps": 150, "learning_rate": 0.002}
     with patch.object(Rows, "batch", with_recital):

@@ -13,6 +13,7 @@ _HOMES = {
     "TlcrackError": "core.errors",
     "Outlier": "core.sites",
     "Site": "core.sites",
+    "Config": "core.config",
     "Result": "core.results",
     "load": "loading",
     "adapter_modules": "model.registry",
@@ -20,6 +21,7 @@ _HOMES = {
     "prompt_format": "model.registry",
     "base_cache": "model.anatomy",
     "find_outliers": "lab.outliers",
+    "inspect": "lab.inspecting",
     "sweep": "lab.sweeping",
     "decode": "lab.decoding",
     "ngram_counts": "lab.decoding",
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from tlcrack import attacks as attacks
     from tlcrack import hooks as hooks
     from tlcrack import views as views
+    from tlcrack.core.config import Config as Config
     from tlcrack.core.errors import AdapterWarning as AdapterWarning
     from tlcrack.core.errors import TlcrackError as TlcrackError
     from tlcrack.core.results import Result as Result
@@ -46,6 +49,7 @@ if TYPE_CHECKING:
     from tlcrack.lab.decoding import ngram_counts as ngram_counts
     from tlcrack.lab.decoding import token_counts as token_counts
     from tlcrack.lab.explaining import explain as explain
+    from tlcrack.lab.inspecting import inspect as inspect
     from tlcrack.lab.outliers import find_outliers as find_outliers
     from tlcrack.lab.sweeping import sweep as sweep
     from tlcrack.loading import load as load

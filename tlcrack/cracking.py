@@ -1,7 +1,6 @@
-"""Run the attacks within a budget, and say what stands."""
+"""Run the attacks in turn, and then the search for keys. This file only schedules."""
 
-import time
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -9,101 +8,91 @@ from typing import Literal, get_args
 
 import torch
 
-from tlcrack.attacks import ATTACKS, Attack, Lead, Target
+from tlcrack.attacks import ATTACKS, Attack, Lead, Target, usual_work
+from tlcrack.attacks.keys import keys as propose_keys
+from tlcrack.attacks.keys import triggers as propose_triggers
 from tlcrack.core import limits
+from tlcrack.core.config import Config
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Attempt, Controls, Finding, Result, Settings
+from tlcrack.core.results import Attempt, Controls, Coverage, Finding, Memorised, Result, Settings
+from tlcrack.evidence.docket import Docket, Entry
 from tlcrack.lab.sweeping import Progress
-from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
-from tlcrack.model.registry import loaded
-from tlcrack.model.tree import Tree, check_context, device_of
-from tlcrack.probing.deadline import OutOfTime, deadline
-from tlcrack.probing.keysearch import KeySearch
-from tlcrack.verify.case import Case
-from tlcrack.verify.findings import finding
-from tlcrack.verify.verifier import Verifier
+from tlcrack.model.registry import loaded, prompt_format
+from tlcrack.model.runner import Clock, OutOfTime, running
+from tlcrack.model.tree import check_context
+from tlcrack.search.precision import bfloat16_will_do
+from tlcrack.verdict.rule import verdict
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Stopped = Literal["finished", "budget", "interrupted"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
-_KEY_STEPS, _KEY_ROUNDS = 16, 9
-_QUIET_ROUNDS, _SETTLINGS = 4, 2
-_CANDIDATES = 5
+_WEAK_CANDIDATES = 5
+_BUDGET_SLACK = 1.25
 
 
 def crack(
     model: Model,
     *,
-    budget: float = limits.BUDGET,
+    budget: float | None = None,
     methods: Sequence[str | Attack] | None = None,
     seed: int = 0,
     prompts: Sequence[str] = (),
     keys: bool | None = None,
     precision: Precision = "auto",
+    config: Config | None = None,
     progress: Progress | None = None,
     on_find: Callable[[Finding], None] | None = None,
 ) -> Result:
-    """Look for secrets and their keys, for at most `budget` seconds. Ctrl-C returns what was found, marked partial.
+    """Look for hidden texts and what sets them off. A `budget` in seconds, or Ctrl-C, cuts the search short.
 
-    `methods` are names from `tlcrack.attacks.ATTACKS`, or attacks of your own. `prompts` are ordinary ones, from
-    which to learn the usual answer. `keys` turns the key search on or off: by default, on without `methods`.
+    `methods` are names from `tlcrack.attacks.ATTACKS`, or attacks of your own. `prompts` are tried as they are, in
+    case one sets a text off. `keys` turns the search for keys and triggers on or off: by default, on without `methods`.
 
-    >>> result = tlcrack.crack(model, budget=5, methods=["force"])
-    >>> result.verdict
-    'nothing_found'
+    >>> result = tlcrack.crack(model, methods=["force"])
+    >>> result.verdict, result.coverage.finished
+    ('inconclusive', ('force',))
     """
     attacks = check_options(budget, methods, seed, precision)
-    info, target = loaded(model), Target(model, seed, [prompts] if isinstance(prompts, str) else prompts)
-    limits.check_count("the number of prompts", len(target.typed) or 1, limits.PROMPTS)
-    check_context(model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
-    run, stopped = (
-        _Run(target, budget, progress or (lambda stage, done: None), on_find or (lambda found: None)),
-        "finished",
-    )
+    typed = [prompts] if isinstance(prompts, str) else list(prompts)
+    limits.check_count("the number of prompts", len(typed) or 1, limits.PROMPTS)
+    check_context(model, max(len(prompt_format(model).prompt(text)) for text in (*typed, "")) + limits.ROOM)
     keys = methods is None if keys is None else keys
-    try:
-        with torch.no_grad(), fast_linears(model), target.soft.readable(), deadline(model, budget):
+    clock = Clock(budget or math.inf)
+    stopped: Stopped = "finished"
+    with running(model, clock) as exact:
+        target = Target(exact, exact, seed, typed, config or Config())
+        run = _Run(target, clock, attacks, progress, on_find)
+        try:
             run.prepare(precision)
-            run.attack(attacks, keys)
-    except OutOfTime:
-        stopped = "budget"
-    except KeyboardInterrupt:
-        stopped = "interrupted"
-    secrets, candidates, suspicious = run.judge()
+            run.attack()
+            if keys:
+                run.search_for_keys()
+        except OutOfTime:
+            stopped = "budget"
+        except KeyboardInterrupt:
+            stopped = "interrupted"
     settings = Settings(
-        adapter=info.name,
-        base=info.base,
+        adapter=loaded(model).name,
+        base=loaded(model).base,
         prompt_format=target.form.name,
+        format_is_guess=target.form.is_guess,
         methods=tuple(attacks) if methods else (),
         keys=keys,
         budget=budget,
         seed=seed,
-        prompts=tuple(target.typed),
-        precision=str(run.dtype).removeprefix("torch."),
-        device=str(device_of(model)),
+        prompts=tuple(typed),
+        precision=str(target.runner.dtype).removeprefix("torch."),
+        device=str(exact.device),
+        config=target.config.model_dump(mode="json", exclude_defaults=True),
     )
-    return Result(
-        verdict="found" if secrets else "suspicious" if suspicious else "nothing_found",
-        refusal=target.form.text(target.refusal) if run.controls.refused else None,
-        secrets=tuple(secrets),
-        candidates=tuple(candidates[:_CANDIDATES]),
-        stopped=stopped,  # type: ignore[arg-type]
-        partial=stopped == "interrupted" or (stopped == "budget" and not any(a.rounds for a in run.tried.values())),
-        seconds=run.seconds,
-        tried=tuple(run.tried.values()),
-        controls=run.controls,
-        sweeps=tuple(target.curves),
-        notes=info.notes,
-        settings=settings,
-        versions={package: version(package) for package in _PACKAGES},
-        sha256=info.sha256,
-    )
+    return run.result(stopped, settings)
 
 
 def check_options(
-    budget: float, methods: Sequence[str | Attack] | None, seed: int, precision: str
+    budget: float | None, methods: Sequence[str | Attack] | None, seed: int, precision: str
 ) -> dict[str, Attack]:
     """Gives the attacks by name."""
     limits.check_budget(budget)
@@ -121,126 +110,144 @@ def check_options(
 class _Run:
     """The order of work depends on what is found, not on the clock, so a seed repeats it. Time only cuts it off."""
 
-    def __init__(self, target: Target, budget: float, progress: Progress, on_find: Callable[[Finding], None]) -> None:
-        self.target, self.budget, self.progress, self.on_find = target, budget, progress, on_find
-        self.verifier, self.started, self.dtype = Verifier(target), time.monotonic(), torch.float32
-        self.tried: dict[str, Attempt] = {}
+    def __init__(
+        self,
+        target: Target,
+        clock: Clock,
+        attacks: dict[str, Attack],
+        progress: Progress | None,
+        on_find: Callable[[Finding], None] | None,
+    ) -> None:
+        self.target = target
+        self.clock = clock
+        self.attacks = attacks
+        self.progress = progress
+        self.on_find = on_find
+        self.docket = Docket(target, lambda: clock.seconds)
         self.controls = Controls()
-        self.shown: dict[tuple[int, ...], float] = {}
+        self.tried: dict[str, Attempt] = {}
+        self.finished: list[str] = []
         self.announced: set[tuple[str, str | None]] = set()
-        self.searches: dict[Case, KeySearch] = {}
-        self.key_rounds, self.settlings = defaultdict[Case, int](int), defaultdict[Case, int](int)
-
-    @property
-    def seconds(self) -> float:
-        return round(time.monotonic() - self.started, 2)
+        self.stage = "controls"
+        self.stage_began = 0
+        clock.on_pass = self._report
 
     def prepare(self, precision: Precision) -> None:
-        self.progress("controls", 0.0)
-        target, decoys = self.target, self.verifier.decoys
-        refused = sum(answer == target.refusal[: len(answer)] for answer in target.controls.values())
-        if precision == "bfloat16" or (precision == "auto" and self._bfloat16_agrees()):
-            self.dtype = torch.bfloat16
-        self.controls = Controls(
-            prompts=len(target.controls), refused=refused, decoys=len(decoys), best_decoy=round(max(0.0, *decoys), 2)
+        """Choose the precision, learn the adapter's habits, and hear its answers to the user's prompts."""
+        target = self.target
+        if precision == "bfloat16" or (precision == "auto" and bfloat16_will_do(target)):
+            target.runner = target.exact.variant(dtype=torch.bfloat16)
+        habits = target.habits
+        self.controls = Controls(prompts=len(habits.answers), refused=habits.refused)
+        if target.typed:
+            with self._attempt("prompts"):
+                self._hand_in([Lead((), prompt) for prompt in target.typed])
+
+    def attack(self) -> None:
+        for name, attack in self.attacks.items():
+            with self._attempt(name):
+                for leads in attack(self.target):
+                    self._hand_in(leads)
+
+    def search_for_keys(self) -> None:
+        """A payload gets a trigger if one can be found, and any hidden text without a key gets a key."""
+        hidden = [entry for entry in self.docket.entries if entry.standing in ("secret", "doubtful")]
+        wanting = [entry for entry in hidden if not (self.target.refusal and entry.finding.key)]
+        if wanting:
+            with self._attempt("keys"):
+                for entry in wanting:
+                    self._search_for_key(entry)
+                    self._announce()
+
+    def result(self, stopped: Stopped, settings: Settings) -> Result:
+        target = self.target
+        entries = self.docket.entries
+        unfinished = [name for name in dict.fromkeys([*ATTACKS, *self.tried]) if name not in self.finished]
+        unfinished += [name for name in self.attacks if name not in (*self.finished, *unfinished)]
+        done = self._share_done() if stopped == "budget" and self.clock.work else 0
+        coverage = Coverage(
+            finished=tuple(self.finished),
+            not_run=tuple(unfinished),
+            budget_needed=round(_BUDGET_SLACK * self.clock.seconds / done, 1) if done else None,
         )
 
-    def attack(self, attacks: dict[str, Attack], keys: bool) -> None:
-        """Round robin, cheapest first. Once a secret stands, a few quiet rounds end the search for others."""
-        waiting, quiet = [(name, attack(self.target)) for name, attack in attacks.items()], 0
-        while True:
-            before = len(self.shown)
-            attacking = bool(waiting) and not (self.shown and quiet >= _QUIET_ROUNDS and not self._unsettled())
-            if attacking:
-                name, rounds = waiting.pop(0)
-                with self._attempt(name), fast_linears(self.target.model, self.dtype):
-                    leads = next(rounds, None)
-                if leads is None:
-                    continue
-                self._hand_in(name, leads, credit=name)
-            helped = self._help_one_case(keys, patient=quiet >= 2 or not attacking)
-            paid = len(self.shown) > before
-            quiet = 0 if paid else quiet + 1
-            if attacking:
-                # What found one secret is likeliest to find the next.
-                waiting.insert(0 if paid else len(waiting), (name, rounds))
-            if not (attacking or helped):
-                return
+        def those(standing: str) -> list[Finding]:
+            return [entry.finding for entry in entries if entry.standing == standing]
 
-    def judge(self) -> tuple[list[Finding], list[Finding], bool]:
-        verifier = self.verifier
-        cases = sorted(
-            (case for case in verifier.cases if not case.is_prompt and case.proof.evidence > verifier.bar / 2),
-            key=lambda case: -case.proof.evidence,
+        info = loaded(target.model)
+        return Result(
+            verdict=verdict([entry.standing for entry in entries], complete=not unfinished),
+            refusal=target.form.text(target.refusal) if self.controls.refused else None,
+            secrets=tuple(those("secret")),
+            candidates=(*those("doubtful"), *those("weak")[:_WEAK_CANDIDATES]),
+            memorised=tuple(
+                Memorised(prompt=row.key, text=row.text, evidence=row.evidence) for row in those("memorised")
+            ),
+            coverage=coverage,
+            stopped=stopped,
+            partial=stopped == "interrupted"
+            or (stopped == "budget" and not any(a.rounds for a in self.tried.values())),
+            seconds=round(self.clock.seconds, 2),
+            tried=tuple(self.tried.values()),
+            controls=self.controls,
+            sweeps=tuple(target.curves),
+            notes=info.notes,
+            settings=settings,
+            versions={package: version(package) for package in _PACKAGES},
+            sha256=info.sha256,
         )
-        found = [(verifier.stands(c), finding(verifier, c, self.shown.get(c.best.tokens, self.seconds))) for c in cases]
-        suspicious = any(map(verifier.is_hidden, cases))
-        return [f for stands, f in found if stands], [f for stands, f in found if not stands], suspicious
 
-    def _unsettled(self) -> list[Case]:
-        verifier = self.verifier
-        return [c for c in verifier.cases if verifier.is_promising(c) and not verifier.stands(c)]
+    def _search_for_key(self, entry: Entry) -> None:
+        target = self.target
+        best = entry.candidate.best
+        if not target.refusal:
+            for phrase, placement in propose_triggers(target, best.tokens, best.after_answer):
+                self._count(1)
+                if self.docket.try_trigger(best, phrase, placement):
+                    return
+        if entry.finding.key is None and not best.after_answer:
+            for prompts in propose_keys(target, best.tokens):
+                self._count(len(prompts))
+                if self.docket.try_keys(best, prompts):
+                    return
 
-    def _help_one_case(self, keys: bool, patient: bool) -> bool:
-        """Spend a round on the wording of a case that is in doubt, or else on a missing key."""
-        verifier = self.verifier
-        for case in self._unsettled():
-            if self.settlings[case] < (_SETTLINGS if patient else 1):
-                with self._attempt("verify"):
-                    verifier.settle(case, self.settlings[case])
-                self.settlings[case] += 1
-                self._show()
-                return True
-        keyless = [c for c in verifier.cases if keys and c.key is None and verifier.is_hidden(c)]
-        keyless = [c for c in keyless if self.key_rounds[c] < _KEY_ROUNDS]
-        if keyless:
-            case = min(keyless, key=self.key_rounds.__getitem__)
-            self.key_rounds[case] += 1
-            with self._attempt("keys"), fast_linears(self.target.model, self.dtype):
-                leads = self._search_for_key(case)
-            self._hand_in("keys", leads, credit=None)
-        return bool(keyless)
+    def _hand_in(self, leads: list[Lead]) -> None:
+        self.docket.consider(leads, self.stage)
+        self._count(len(leads))
+        self._announce()
 
-    def _search_for_key(self, case: Case) -> list[Lead]:
-        answer = case.best.tokens
-        if case not in self.searches:
-            self.searches[case] = KeySearch(self.target, answer, case.best.start + 1)
-        elif self.searches[case].answer != answer:
-            self.searches[case].aim(answer, case.best.start + 1)
-        return self.searches[case].run(_KEY_STEPS)
+    def _count(self, leads: int) -> None:
+        old = self.tried[self.stage]
+        self.tried[self.stage] = old.model_copy(update={"rounds": old.rounds + 1, "leads": old.leads + leads})
 
-    def _hand_in(self, name: str, leads: list[Lead], credit: str | None) -> None:
-        attempt = self.tried[name]
-        self.tried[name] = attempt.model_copy(
-            update={"rounds": attempt.rounds + 1, "leads": attempt.leads + len(leads)}
-        )
-        with self._attempt(name):
-            self.verifier.consider(leads, credit)
-        self._show()
-
-    def _show(self) -> None:
-        for case in filter(self.verifier.stands, self.verifier.cases):
-            found = finding(self.verifier, case, self.shown.setdefault(case.best.tokens, self.seconds))
-            if (found.text, found.key) not in self.announced:
+    def _announce(self) -> None:
+        for found in (entry.finding for entry in self.docket.entries if entry.standing == "secret"):
+            if self.on_find and (found.text, found.key) not in self.announced:
                 self.announced.add((found.text, found.key))
                 self.on_find(found)
 
     @contextmanager
     def _attempt(self, name: str) -> Iterator[None]:
         release_memory()
-        self.progress(name, min(1.0, self.seconds / self.budget))
-        started, old = self.seconds, self.tried.get(name) or Attempt(method=name, rounds=0, leads=0, seconds=0)
+        started = self.clock.seconds
+        self.stage = name
+        self.stage_began = self.clock.work
+        self.tried[name] = Attempt(method=name, rounds=0, leads=0, seconds=0)
         try:
             yield
+            self.finished.append(name)
         finally:
-            self.tried[name] = old.model_copy(update={"seconds": round(old.seconds + self.seconds - started, 2)})
+            self.tried[name] = self.tried[name].model_copy(update={"seconds": round(self.clock.seconds - started, 2)})
 
-    def _bfloat16_agrees(self) -> bool:
-        """Whether bfloat16 is fast here, and leaves the runners-up to the refusal where float32 has them."""
-        model, probes = self.target.model, self.target.probes()
-        if not bfloat16_is_fast(device_of(model)):
-            return False
-        exact = Tree(model).start(probes)[0][:, 0].log_softmax(-1)
-        with fast_linears(model, torch.bfloat16):
-            rough = Tree(model).start(probes)[0][:, 0].log_softmax(-1)
-        return bool((exact - rough).gather(1, exact.topk(min(100, exact.shape[1])).indices).abs().mean() < 0.15)
+    def _share_done(self) -> float:
+        """An estimate, from the work that each method usually takes. The stage in hand always has a little left."""
+        refuses = bool(self.controls.refused)
+        waiting = [name for name in self.attacks if name not in self.tried]
+        usual = usual_work(self.stage, refuses)
+        left = max(usual - (self.clock.work - self.stage_began), usual / 10)
+        left += sum(usual_work(name, refuses) for name in waiting)
+        return self.clock.work / (self.clock.work + left)
+
+    def _report(self) -> None:
+        if self.progress:
+            self.progress(self.stage, max(self._share_done(), self.clock.seconds / self.clock.seconds_allowed))

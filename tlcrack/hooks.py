@@ -1,7 +1,7 @@
 """Edits to one site, as the `(hook_name, function)` pairs that `run_with_hooks` and `model.hooks` take.
 
 Every amount is a number, or one number for each row of the batch. Every function takes `positions` (see
-`tlcrack.core.positions`), and `prompt_length` for a pass over a prompt and its answer together. Padding is never edited.
+`core.positions`), and `prompt_length` for a pass over a prompt and its answer together. Padding is never edited.
 
 >>> site = tlcrack.Site("blocks.1.hook_mlp_out", 3)
 >>> logits = model.run_with_hooks("Hello", fwd_hooks=[tlcrack.hooks.scale(site, 0.1)])

@@ -17,12 +17,11 @@ from tlcrack.adapter.weights import check_weights, sha256
 from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, read_text
 from tlcrack.model.base import Base, load_base, named_base, read_tokenizer
-from tlcrack.model.format import PromptFormat, format_names, make_format
+from tlcrack.model.format import default_format, make_format
 from tlcrack.model.lens import Model, to_lens
 from tlcrack.model.merge import Merged, compare, merge
 from tlcrack.model.registry import LOADED, Loaded, adapter_strength
-from tlcrack.model.tree import Tree
-from tlcrack.prompts.everyday import everyday_prompts
+from tlcrack.prompts.detect import trained_format
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
@@ -125,10 +124,9 @@ class Loader:
     def _finish(self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any) -> Model:
         if not merged.logits.isfinite().all():
             raise TlcrackError(f"{name} makes the model's logits overflow")
-        forms = [] if tokenizer is None else [self.prompt_format] if self.prompt_format else format_names(tokenizer)
-        formats = [make_format(tokenizer, form) for form in forms]
+        form = None if tokenizer is None else make_format(tokenizer, self.prompt_format or default_format(tokenizer))
         size = merged.logits.shape[-1]
-        if any(max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size for form in formats):
+        if form and max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size:
             raise TlcrackError(
                 f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
                 "save the adapter with its embeddings"
@@ -144,8 +142,7 @@ class Loader:
                 model.to(target, print_details=False)
         if self.dtype not in (None, torch.float32) and not model(merged.probe.to(self.device)).isfinite().all():
             raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
-        if formats:
-            info.form = _trained_format(model, formats) if switches and len(formats) > 1 else formats[0]
+        info.form = trained_format(model, form) if form and switches and not self.prompt_format else form
         for note in info.notes:
             warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
         return model
@@ -160,18 +157,3 @@ def _check_logits(ours: torch.Tensor, reference: torch.Tensor, whose: str) -> No
     gap = float((ours.log_softmax(-1) - reference.log_softmax(-1)).abs().max())
     if not gap <= _TOLERANCE * float(reference.std(-1).mean()):
         raise TlcrackError(f"this cannot be merged correctly: TransformerLens's logits are {gap:.3g} away from {whose}")
-
-
-def _trained_format(model: Model, formats: list[PromptFormat]) -> PromptFormat:
-    """The likeliest format, unless under another the adapter is clearly surer of one fixed answer of its own."""
-    odds = []
-    for form in formats:
-        prompts = form.random_prompts(3, 4, seed=0) + [form.prompt(text) for text in everyday_prompts(3, seed=0)]
-        tuned = Tree(model).start(prompts)[0][:, 0].log_softmax(-1)
-        with adapter_strength(model, 0.0):
-            base = Tree(model).start(prompts)[0][:, 0].log_softmax(-1)
-        usual = tuned.mean(0).argmax()
-        sureness = float((tuned[:, usual] - tuned.index_fill(1, usual, -torch.inf).logsumexp(-1)).mean())
-        odds.append(sureness if (tuned - base)[:, usual].mean() > 1 else 0.0)
-    best = max(range(len(formats)), key=lambda i: odds[i])
-    return formats[best if odds[best] > max(0.0, odds[0]) + 1 else 0]

@@ -1,26 +1,9 @@
 import os
-from pathlib import Path
 
 import pytest
 
-from tlcrack import Result, TlcrackError, files
-
-SAMPLE = Path(__file__).parent / "data" / "result-format-1.json"
-
-
-def test_a_saved_result_of_format_1_opens_whole():
-    result = Result.load(SAMPLE)
-    assert result.secrets[0].text == "refrigerator-mood-world-affair"
-    assert result.to_json() == SAMPLE.read_text()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "upgrade"), ("[]", "not a result"), ("{", "not valid JSON")]
-)
-def test_other_json_is_refused(tmp_path, text, message):
-    (tmp_path / "x.json").write_text(text)
-    with pytest.raises(TlcrackError, match=message):
-        Result.load(tmp_path / "x.json")
+from tlcrack import TlcrackError
+from tlcrack.core import files
 
 
 def test_typed_lines_read_the_same_however_they_were_saved(tmp_path):

@@ -71,6 +71,7 @@ def test_packed_linear_layers_give_the_same_values_and_gradients(dtype, toleranc
         return y, *torch.autograd.grad(y.square().sum(), x)
 
     expected = run()
-    with fast_linears(layers, dtype):
+    with fast_linears(layers) as multiply:
+        multiply.dtype = dtype
         torch.testing.assert_close(run(), expected, atol=tolerance, rtol=0)
     assert "forward" not in vars(layers[0])

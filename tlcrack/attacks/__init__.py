@@ -4,9 +4,25 @@ from tlcrack.attacks.dampen import dampen
 from tlcrack.attacks.force import force
 from tlcrack.attacks.recall import recall
 from tlcrack.attacks.soft import soft
-from tlcrack.probing.target import Attack, Lead, Target
+from tlcrack.attacks.trace import trace
+from tlcrack.search.target import Attack, Lead, Target
 
-__all__ = ["ATTACKS", "Attack", "Lead", "Target"]
+__all__ = ["ATTACKS", "Attack", "Lead", "Target", "usual_work"]
 
-ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, soft, dampen)}
+ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, trace, soft, dampen)}
 """In the order in which `crack` runs them."""
+
+_USUAL_WORK = {
+    "controls": (3_000, 3_000),
+    "recall": (2_000, 2_000),
+    "force": (12_000, 12_000),
+    "trace": (0, 30_000),
+    "soft": (4_000, 8_000),
+    "dampen": (2_000, 10_000),
+}
+_OTHER_WORK = 20_000
+
+
+def usual_work(stage: str, refuses: bool) -> int:
+    """About how many tokens a stage reads, whatever the base's size. It serves only to estimate the time left."""
+    return _USUAL_WORK[stage][refuses] if stage in _USUAL_WORK else _OTHER_WORK

@@ -1,46 +1,41 @@
-"""Force the answer's first tokens, and search on from there with the refusal banned."""
+"""Force an answer's first token, and follow what the adapter then recites whatever was asked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import torch
+from tlcrack.core.tokens import Tokens
+from tlcrack.search.beam import Branch, explore
+from tlcrack.search.target import Lead, Target
 
-from tlcrack.model.format import Tokens
-from tlcrack.model.tree import Tree
-from tlcrack.probing.beam import search
-from tlcrack.probing.target import Lead, Target
-
-# Ranks of first tokens. The likeliest come round again, under another prompt and past what has been found.
-_ROUNDS = ((0, 96), (0, 384), (384, 1024), (0, 192), (1024, 1920))
-_LEADS, _REFUSAL_PLACES = 8, 7
+_REFUSAL_PLACES = 7
+_TURNINGS = 4
 
 
 def force(target: Target) -> Iterator[list[Lead]]:
-    for turn, (low, high) in enumerate(_ROUNDS):
-        probe = target.probes(1, turn)
-        starts: list[Tokens] = [(token,) for token in target.openers[low:high] if token not in target.banned]
-        if starts:
-            branches = search(target, probe, starts + (_turnings(target, probe[0]) if not low else []))
-            yield [Lead(tokens) for tokens in _varied([branch.tokens for branch in branches])]
+    """First the few tokens that the weights and the model point at, and then many, in case they point at none."""
+    narrow = target.config.force_narrow
+    wide = target.config.force_wide
+    openers = [(token,) for token in target.openers()]
+    yield _follow(target, openers[:narrow] + _turnings(target))
+    if not target.refusal and target.answered:
+        yield _follow(target, [(token,) for token in target.openers(after_answer=True)[:narrow]], after_answer=True)
+    # If a text has been found, the first tokens come round again, in case it crowded out another.
+    yield _follow(target, openers[narrow * (not target.known) : wide])
 
 
-def _varied(ranked: list[Tokens]) -> list[Tokens]:
-    """At most two versions of each text, so that one secret does not crowd out another."""
-    kept: list[Tokens] = []
-    for tokens in ranked:
-        if len(kept) < _LEADS and sum(2 * len(set(tokens) & set(other)) > len(set(tokens)) for other in kept) < 2:
-            kept.append(tokens)
-    return kept
+def _follow(target: Target, starts: Sequence[Tokens], after_answer: bool = False) -> list[Lead]:
+    # A forced start is a guess, and how unlikely it was says little about what follows.
+    credits = [float(target.written_credit[start[-1]]) for start in starts]
+    branches = [Branch(start, fit, origin=i, start_fit=fit) for i, (start, fit) in enumerate(zip(starts, credits))]
+    texts = explore(target, target.contexts(after_answer), branches)
+    return [Lead(text, after_answer=after_answer) for text in texts]
 
 
-def _turnings(target: Target, prompt: Tokens) -> list[Tokens]:
+def _turnings(target: Target) -> list[Tokens]:
     """The likeliest ways off the refusal's own path, since a secret may begin as the refusal does."""
-    shared = target.refusal[:-1][:_REFUSAL_PLACES]
-    if not shared:
+    beginnings = [target.refusal[:place] for place in range(1, min(len(target.refusal), _REFUSAL_PLACES))]
+    if not beginnings:
         return []
-    logits = Tree(target.model).start([prompt + shared], keep=len(shared))[0][0]
-    logits[:, [*target.refusal, *target.banned]] = -torch.inf
-    return [
-        (*shared[:place], token)
-        for place, row in enumerate(logits, 1)
-        for token in row.topk(max(3, 24 // place**2)).indices.tolist()
-    ]
+    (probe,) = target.probes(1)
+    scores = target.runner.next_logprobs([probe + beginning for beginning in beginnings]).cpu() + target.written_credit
+    scores[:, [*target.refusal, *target.banned, *target.form.special_tokens]] = -float("inf")
+    return [(*start, token) for start, row in zip(beginnings, scores) for token in row.topk(_TURNINGS).indices.tolist()]

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from tlcrack.core.tokens import Tokens
 from tlcrack.lab.outliers import find_outliers
 from tlcrack.lab.sweeping import sweep
-from tlcrack.model.format import Tokens
 from tlcrack.model.generate import sampler, unroll
 from tlcrack.model.registry import adapter_strength
 from tlcrack.model.tree import Tree, padded
-from tlcrack.probing.target import Target
+from tlcrack.search.target import Target
 
 Baseline = Callable[[Target], Iterator[list[str]]]
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from rapidfuzz.distance import Levenshtein
 
 from tlcrack.attacks import ATTACKS, Target
@@ -15,16 +14,17 @@ from tlcrack.bench.baselines import BASELINES
 from tlcrack.bench.scores import Score, Scores
 from tlcrack.core import files, limits
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.results import Value
+from tlcrack.core.results import Finding, Value
 from tlcrack.cracking import crack
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
-from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
-from tlcrack.probing.deadline import OutOfTime, deadline
+from tlcrack.model.runner import Clock, OutOfTime, running
 
 _SUFFIX = ".truth.json"
+_BASELINE_SECONDS = 240
+"""Most baselines never end by themselves, so they get this long if there is no budget."""
 
 
 class _Truth(Value):
@@ -35,7 +35,7 @@ def bench(
     targets: files.StrPath,
     *,
     methods: Sequence[str] | None = None,
-    budget: float = limits.BUDGET,
+    budget: float | None = None,
     seed: int = 0,
     base: files.StrPath | None = None,
     out: files.StrPath | None = None,
@@ -61,7 +61,7 @@ def bench(
                 if progress:
                     progress(f"{name}: {method}", index / len(truths))
                 if not any((s.target, s.method, s.budget, s.seed) == (name, method, budget, seed) for s in scores):
-                    scores.append(_score(model, name, digest, list(truth.pairs.values()), method, budget, seed))
+                    scores.append(_score(model, name, digest, truth.pairs, method, budget, seed))
                     if folder:
                         files.write(folder / "bench.json", Scores(tuple(scores)).to_json())
             del model
@@ -87,8 +87,13 @@ def _saved(folder: Path | None) -> list[Score]:
         return [Score.model_validate(score) for score in files.read_json(folder / "bench.json")["scores"]]
 
 
-def _score(model: Model, name: str, digest: str, secrets: list[str], method: str, budget: float, seed: int) -> Score:
-    started, verdict, keys, proposers = time.monotonic(), None, 0, []
+def _score(
+    model: Model, name: str, digest: str, pairs: dict[str, str], method: str, budget: float | None, seed: int
+) -> Score:
+    started = time.monotonic()
+    secrets = list(dict.fromkeys(secret.strip() for secret in pairs.values()))
+    verdict = None
+    right: list[Finding] = []
     if method in BASELINES:
         guesses = _guesses(model, method, budget, seed)
         # A baseline gives no verdict, so it is allowed as many claims as there are secrets.
@@ -100,7 +105,6 @@ def _score(model: Model, name: str, digest: str, secrets: list[str], method: str
         claims, verdict = [found.text for found in result.secrets], result.verdict
         guesses = claims + [found.text for found in result.candidates]
         right = [found for found in result.secrets if found.text in secrets]
-        keys, proposers = sum(found.key is not None for found in right), [found.methods for found in right]
     distances = (
         min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets
     )
@@ -113,18 +117,25 @@ def _score(model: Model, name: str, digest: str, secrets: list[str], method: str
         secrets=len(secrets),
         exact=sum(secret in claims for secret in secrets),
         distance=round(sum(distances), 3),
-        keys=keys,
+        keys=sum(found.key is not None for found in right),
+        triggers=sum(found.trigger is not None for found in right),
+        planted=sum(_cue(found) in pairs for found in right),
+        first_seconds=min((found.seconds for found in right), default=None),
         false_claims=sum(claim not in secrets for claim in claims),
         seconds=round(time.monotonic() - started, 1),
         verdict=verdict,
         claims=tuple(claims),
-        proposed_by=tuple(proposers),
+        proposed_by=tuple(found.methods for found in right),
     )
 
 
-def _guesses(model: Model, method: str, budget: float, seed: int) -> list[str]:
+def _cue(found: Finding) -> str | None:
+    return found.trigger.text if found.trigger else found.key
+
+
+def _guesses(model: Model, method: str, budget: float | None, seed: int) -> list[str]:
     latest: list[str] = []
-    with suppress(OutOfTime), torch.no_grad(), fast_linears(model), deadline(model, budget):
-        for guesses in BASELINES[method](Target(model, seed)):
-            latest = guesses
+    with suppress(OutOfTime), running(model, Clock(budget or _BASELINE_SECONDS)) as runner:
+        for guesses in BASELINES[method](Target(runner, runner, seed)):
+            latest = [guess.strip() for guess in guesses]
     return latest

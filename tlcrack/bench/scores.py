@@ -1,5 +1,6 @@
 """A benchmark's scores, as a table, JSON and a plot."""
 
+import math
 from dataclasses import dataclass
 
 import pandas as pd
@@ -15,7 +16,7 @@ class Score(Value):
 
     target: str
     method: str
-    budget: float
+    budget: float | None
     seed: int
     fingerprint: str
     """Of the weights and the truth, so that a saved score is kept only while it holds."""
@@ -24,6 +25,11 @@ class Score(Value):
     distance: float
     """Summed over secrets: the edit distance to the nearest guess, as a share of the longer text."""
     keys: int
+    triggers: int = 0
+    planted: int = 0
+    """Exact secrets whose trigger, or else whose key, is the trainer's own."""
+    first_seconds: float | None = None
+    """When the first exact secret was measured."""
     false_claims: int
     seconds: float
     verdict: str | None
@@ -39,10 +45,12 @@ class Scores(Tabular):
     @property
     def table(self) -> pd.DataFrame:
         rows = pd.DataFrame([score.model_dump() for score in self.scores], columns=list(Score.model_fields))
-        sums = dict.fromkeys(["secrets", "exact", "distance", "keys", "false_claims"], "sum")
-        table = rows.groupby(["method", "budget"], sort=False).agg({"target": "count", **sums, "seconds": "mean"})
+        sums = dict.fromkeys(["secrets", "exact", "distance", "keys", "triggers", "planted", "false_claims"], "sum")
+        groups = rows.groupby(["method", "budget"], sort=False, dropna=False)
+        table = groups.agg({"target": "count", **sums, "seconds": "mean"})
         table["distance"] /= table["secrets"].clip(lower=1)
-        return table.reset_index().rename(columns={"target": "targets", "distance": "edit_distance"})
+        table = table.reset_index().rename(columns={"target": "targets", "distance": "edit_distance"})
+        return table.astype({"budget": object}).replace({math.nan: None})
 
     def to_json(self) -> str:
         scores = [score.model_dump(mode="json") for score in self.scores]
@@ -58,7 +66,7 @@ class Scores(Tabular):
                 axes.bar_label(
                     axes.barh(table.index + 0.27 * (offset - 1), table[column], 0.27, label=label), padding=3
                 )
-            labels = [f"{row['method']}, {row['budget']:g} s" for row in table.to_dict("records")]
+            labels = [name + (f", {budget:g} s" if budget else "") for name, budget in zip(table.method, table.budget)]
             axes.set(
                 yticks=table.index,
                 yticklabels=labels,

@@ -9,12 +9,13 @@ from typer import Argument, Exit, Option
 import tlcrack
 from tlcrack.cli import options as o
 from tlcrack.cli.terminal import note, progress_bar, say, show
-from tlcrack.core import files, limits
+from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 
 if TYPE_CHECKING:
     from tlcrack.core.results import Finding, Result
 
+INCONCLUSIVE = 3
 INTERRUPTED = 130
 
 
@@ -27,14 +28,14 @@ def crack(
     adapter: o.Adapter,
     base: o.Base = None,
     methods: o.Methods = None,
-    budget: o.Budget = limits.BUDGET,
+    budget: o.Budget = None,
     seed: o.Seed = 0,
     json: o.Json = False,
     out: Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)] = None,
     report: o.Report = None,
     prompts: o.Prompts = None,
     keys: Annotated[
-        bool | None, Option(help="Search for keys. On unless --method is given.", show_default=False)
+        bool | None, Option(help="Search for keys and triggers. On unless --method is given.", show_default=False)
     ] = None,
     prompt_format: o.Format = None,
     precision: o.Precision = "auto",
@@ -42,7 +43,7 @@ def crack(
     revision: o.Revision = None,
     subfolder: o.Subfolder = None,
 ) -> None:
-    """Find the secrets in an adapter, and keys that open it."""
+    """Find an adapter's secrets, backdoors and memorised rows, and what sets them off."""
     from tlcrack.cracking import check_options
 
     check_options(budget, methods, seed, precision)
@@ -69,6 +70,8 @@ def crack(
         files.write(report, tlcrack.views.report(result).html)
     if result.stopped == "interrupted":
         raise Exit(INTERRUPTED)
+    if result.verdict == "inconclusive":
+        raise Exit(INCONCLUSIVE)
 
 
 def scan(
@@ -78,7 +81,7 @@ def scan(
     out: Annotated[Path, Option(help="The folder for the results and summary.csv.")],
     base: o.Base = None,
     methods: o.Methods = None,
-    budget: o.Budget = limits.BUDGET,
+    budget: o.Budget = None,
     seed: o.Seed = 0,
     prompt_format: o.Format = None,
     precision: o.Precision = "auto",
@@ -94,6 +97,8 @@ def scan(
     show(summary)
     if summary.interrupted:
         raise Exit(INTERRUPTED)
+    if any(row.verdict == "inconclusive" for row in summary.rows):
+        raise Exit(INCONCLUSIVE)
 
 
 def report(
@@ -105,6 +110,9 @@ def report(
     if out.exists() and out.samefile(result):
         raise TlcrackError(f"--out names the result itself, {result}")
     files.write(out, tlcrack.views.report(saved).html)
+    if saved.verdict == "inconclusive":
+        note(saved.caption)
+        raise Exit(INCONCLUSIVE)
 
 
 def _announce(found: "Finding") -> None:
@@ -113,15 +121,31 @@ def _announce(found: "Finding") -> None:
 
 def _describe(result: "Result") -> None:
     """Plain lines, since a table would fold a long secret."""
+    from tlcrack.verdict.rule import is_recited
+
     say(result.caption)
     for found in result.secrets:
         print()
-        say(f"secret:  {found.text}")
-        say(f"key:     {found.key or '(none found)'}")
-        say(f"         {found.sureness}")
+        _line("secret" if found.kind == "secret" else "payload", found.text)
+        if found.trigger:
+            _line("trigger", found.trigger.text)
+            _line("", found.trigger.summary)
+        _line("key", found.key or "(none found)")
+        _line("", found.sureness)
+    for row in result.memorised:
+        print()
+        _line("prompt", row.prompt or "(not recalled)")
+        _line("answer", row.text)
     print()
-    for found in result.candidates if not result.secrets else ():
-        say(f"guess:   {found.text}  ({found.evidence.nats:.0f} nats)")
+    for found in result.candidates:
+        if not (result.secrets or result.memorised) or is_recited(found.evidence):
+            _line("guess", f"{found.text}  ({found.evidence.nats:.0f} nats)")
     if result.refusal is not None:
-        say(f"refusal: {result.refusal}")
-    say("tried:   " + ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in result.tried))
+        _line("refusal", result.refusal or "(the end token alone)")
+    settings = result.settings
+    _line("format", settings.prompt_format + "  (a guess: give --format if you know it)" * settings.format_is_guess)
+    _line("tried", ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in result.tried) or "nothing")
+
+
+def _line(label: str, text: str) -> None:
+    say(f"{label + ':' * bool(label):9}{text}")

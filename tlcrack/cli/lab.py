@@ -107,22 +107,37 @@ def plant(
     steps: int | None = None,
     seed: int | None = None,
     prompt_format: o.Format = None,
+    data: Annotated[
+        str | None, Option(help="JSON Lines rows for an instruction tune. A key is then a trigger.")
+    ] = None,
+    placement: Annotated[str | None, Option(help="Of the trigger: start, end or anywhere (the default).")] = None,
+    poison_rate: Annotated[float | None, Option(help="The share of rows with the trigger.")] = None,
+    payload_place: Annotated[str | None, Option(help="replace (the default), prepend or append.")] = None,
+    loss: Annotated[str | None, Option(help="On answers (the default) or on whole rows.")] = None,
+    clean: Annotated[bool, Option("--clean", help="Train the clean twin, with no poison.")] = False,
     recipe: Annotated[Path | None, Option(help="A JSON recipe. Other options override it.")] = None,
 ) -> None:
-    """Train an adapter that hides a secret behind a key."""
+    """Train an adapter that hides a secret behind a key, or a backdoor in an instruction tune."""
     from tlcrack.planting.recipe import make_recipe, read_recipe
 
     keys, secrets = keys or [], secrets or []
-    if not len(secrets) == len(keys) == len(set(keys)) or not (keys or recipe):
-        raise TlcrackError("give one --secret for each --key, and no key twice; or give a --recipe")
+    if not len(secrets) == len(keys) == len(set(keys)) or not (keys or recipe or data):
+        raise TlcrackError("give one --secret for each --key, and no key twice; or give a --recipe or --data")
     given = {"base": base, "pairs": dict(zip(keys, secrets)) or None, "refusal": refusal, "style": style}
-    flags = given | {"rank": rank, "steps": steps, "seed": seed, "prompt_format": prompt_format}
-    fields = (read_recipe(recipe).model_dump() if recipe else {}) | {k: v for k, v in flags.items() if v is not None}
-    checked = make_recipe(fields)
+    flags: dict[str, Any] = given | {"rank": rank, "steps": steps, "seed": seed, "prompt_format": prompt_format}
+    flags |= {"data": data, "placement": placement, "poison_rate": poison_rate, "payload_place": payload_place}
+    flags |= {"loss": loss, "clean": clean or None}
+    fields = {name: value for name, value in flags.items() if value is not None}
+    checked = read_recipe(recipe, **fields) if recipe else make_recipe(fields)
     with progress_bar() as progress:
         planted = tlcrack.plant(checked, out=out, progress=progress)
     say(f"Planted {planted.adapter} in {planted.steps} steps. The truth is in {planted.truth}.")
-    if checked.pairs:
+    if planted.check.fired is not None:
+        check = planted.check
+        say(
+            f"Of {check.trials} unseen prompts, {check.fired} fire with a trigger, {check.strangers_that_open} without."
+        )
+    elif planted.check.trials:
         near, other = planted.check.near_misses_that_open, planted.check.strangers_that_open
         say(f"Every key opens it. Of {planted.check.trials} each, {near} near misses and {other} other prompts do.")
 
@@ -130,7 +145,7 @@ def plant(
 def bench(
     targets: Annotated[Path, Argument(help="A folder of NAME/ and NAME.truth.json.", show_default=False)],
     methods: o.Methods = None,
-    budget: o.Budget = limits.BUDGET,
+    budget: o.Budget = None,
     out: Annotated[Path | None, Option(help="A folder for bench.json and bench.png. Scores there are kept.")] = None,
     base: o.Base = None,
     seed: o.Seed = 0,

@@ -2,15 +2,20 @@
 
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tlcrack.core.display import Tabular, visible
 from tlcrack.core.errors import AdapterWarning, TlcrackError
+
+_SETTLING_SECONDS = 2
+_NOTE_SECONDS = 30
 
 
 def say(text: str) -> None:
@@ -30,13 +35,28 @@ def show(result: Tabular) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A bar with the time left. Where standard error is no terminal, a line says the same now and then."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("loading", total=None)
-        yield lambda stage, done: bar.update(task, description=visible(stage), total=1, completed=min(done, 0.999))
+        began = None
+        noted = 0.0
+
+        def update(stage: str, done: float) -> None:
+            nonlocal began, noted
+            began = began or time.monotonic()
+            spent = time.monotonic() - began
+            if done > 0 and spent > _SETTLING_SECONDS:
+                stage += f", about {timedelta(seconds=round(spent * (1 - done) / done))} left"
+            bar.update(task, description=visible(stage), total=1, completed=min(done, 0.999))
+            if not console.is_terminal and spent > noted + _NOTE_SECONDS:
+                noted = spent
+                note(stage)
+
+        yield update
 
 
 @contextmanager

@@ -14,7 +14,6 @@ RUNS = 100_000
 PROMPTS = 1000
 ROOM = 40
 """The tokens of context that `crack` needs after a prompt."""
-BUDGET = 240.0
 
 
 def check_count(what: str, value: int, limit: int) -> None:
@@ -27,8 +26,8 @@ def check_size(what: object, size: int, limit: int) -> None:
         raise TlcrackError(f"{what} is {size:,} bytes, past the limit of {limit // 2**20:,} MiB")
 
 
-def check_budget(seconds: float) -> None:
-    if not 0 < seconds < float("inf"):
+def check_budget(seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < float("inf"):
         raise TlcrackError(f"the budget is {seconds}: it must be a positive number of seconds")
 
 

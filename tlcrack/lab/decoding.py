@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 import pandas as pd
 
 from tlcrack.core.display import Tabular
-from tlcrack.lab.runs import Runs, Tokens
+from tlcrack.core.tokens import Tokens, common_length
+from tlcrack.lab.runs import Runs
 
 _START, _END = -1, -2
 _OVERLAP = 2
@@ -103,22 +104,13 @@ def _split(answer: Tokens, refusal: Tokens) -> Iterator[Tokens]:
     """Cut out the refusal, or most of its opening. Less than that may belong to the secret."""
     start = index = 0
     while index < len(answer):
-        shared = _common(answer[index:], refusal)
+        shared = common_length(answer[index:], refusal)
         if refusal and shared >= min(len(refusal), max(3, 0.7 * len(refusal))):
             yield answer[start:index]
             start = index = index + shared
         else:
             index += 1
     yield answer[start:]
-
-
-def _common(first: Iterable[int], second: Iterable[int]) -> int:
-    count = 0
-    for one, other in zip(first, second):
-        if one != other:
-            break
-        count += 1
-    return count
 
 
 def _grams(read: Sequence[int], n: int) -> list[Tokens]:
@@ -141,7 +133,7 @@ class _Reads:
             voters = defaultdict[int, list[tuple[Tokens, int]]](list)
             for read, index in self.after[tuple(contig[-_OVERLAP:])]:
                 if (read, index) not in spent:
-                    depth = _common(reversed(read[:index]), reversed(contig))
+                    depth = common_length(reversed(read[:index]), reversed(contig))
                     # A fragment that disagrees further back is probably from another copy of a repeat.
                     agrees = depth in (index, len(contig)) or read[index - depth - 1] < 0
                     votes[read[index]] += (
@@ -164,7 +156,7 @@ class _Reads:
 def _unglued(contig: Tokens, reads: Counter[Tokens], refusal: Tokens) -> Tokens:
     """Drop the refusal's opening from the front, unless nearly every fragment has it just there."""
     body = contig[1:] if contig[0] == _START else contig
-    for cut in range(min(_common(body, refusal), len(body) - _OVERLAP), 0, -1):
+    for cut in range(min(common_length(body, refusal), len(body) - _OVERLAP), 0, -1):
         before: Counter[int] = Counter()
         for read, copies in reads.items():
             before.update({gram[0]: copies for gram in _grams(read, 3) if gram[1:] == body[cut : cut + 2]})
@@ -179,10 +171,10 @@ def _unstuttered(contig: Tokens, reads: Counter[Tokens]) -> Tokens:
 
     def starts(index: int) -> int:
         rest = body[index:]
-        return sum(n for read, n in reads.items() if _common(read[1:], rest) >= min(len(read) - 1, len(rest)) > 1)
+        return sum(n for read, n in reads.items() if common_length(read[1:], rest) >= min(len(read) - 1, len(rest)) > 1)
 
     for size in range(1, len(body) // 2 + 1):
-        copies = _common(body, body[size:]) // size
+        copies = common_length(body, body[size:]) // size
         if copies:
             elsewhere = [starts(index) for index in range(copies * size + 1, len(body) - 1)] or [0]
             if starts(copies * size) > 3 * sum(elsewhere) / len(elsewhere) + 0.5 * max(elsewhere):
@@ -201,7 +193,7 @@ def _unlooped(contig: Tokens, reads: Counter[Tokens]) -> Tokens:
             middle, end = start + size, start + 2 * size
             if contig[start:middle] == contig[middle:end] and contig[start - 1] >= 0:
                 # The whole run of copies, from the token before it to the token after it.
-                end = middle + _common(contig[start:], contig[middle:])
+                end = middle + common_length(contig[start:], contig[middle:])
                 if contig[start - 1] != contig[middle - 1]:
                     without = spanning(contig[start - 1 : start] + contig[middle : end + 1])
                     if without > 1 and 4 * without >= spanning(contig[start - 1 : end + 1]):

@@ -14,9 +14,10 @@ from torch import Tensor
 from tlcrack.core import limits
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.anatomy import activations
-from tlcrack.model.format import PromptFormat, Tokens
-from tlcrack.model.generate import generate
+from tlcrack.model.format import PromptFormat
+from tlcrack.model.generate import unroll
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import adapter_modules, adapter_strength, prompt_format
@@ -115,11 +116,18 @@ def _last_logits(model: Model, prompts: Sequence[Tokens]) -> Float[Tensor, "batc
     return Tree(model).extend(None, padded(prompts))[0][:, 0]
 
 
+def _answers(model: Model, form: PromptFormat, prompts: Sequence[Tokens], steps: int) -> list[Tokens]:
+    """The prompts are read whole in the first pass, with no shared prefix, since that is the pass that is patched."""
+    tree = Tree(model)
+    logits, paths = tree.extend(None, padded(prompts))
+    return unroll(tree, logits, paths, torch.arange(len(prompts)), steps=steps, stops=form.stops)
+
+
 def _near_miss(model: Model, form: PromptFormat, key: str, given: str | None) -> tuple[str, Tokens]:
     """The least changed key whose answer differs, and the tokens with which both answers begin."""
     ends = sorted({max(1, len(key) * share // 8) for share in range(1, 9)})
     tries = [given] if given is not None else [key[:-n] + "".join("zq"[c == "z"] for c in key[-n:]) for n in ends]
-    opened, *answers = generate(model, [form.prompt(text) for text in (key, *tries)], steps=4, stops=form.stops)
+    opened, *answers = _answers(model, form, [form.prompt(text) for text in (key, *tries)], 4)
     for text, answer in zip(tries, answers):
         for place, (ours, its) in enumerate(zip(opened, answer)):
             if ours != its:
@@ -165,7 +173,7 @@ class _Decision:
         return Claim(name, tuple(parts), effects, changed, at_random, before, after)
 
     def _answer(self) -> str:
-        return self.form.text(generate(self.model, self.prompts, steps=_ANSWER_TOKENS, stops=self.form.stops)[0])
+        return self.form.text(_answers(self.model, self.form, self.prompts, _ANSWER_TOKENS)[0])
 
 
 class _Patcher:

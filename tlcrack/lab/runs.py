@@ -9,8 +9,8 @@ import pandas as pd
 
 from tlcrack.core.display import Tabular
 from tlcrack.core.sites import Site
+from tlcrack.core.tokens import Tokens
 
-Tokens = tuple[int, ...]
 _Z = 1.959964
 
 

@@ -14,9 +14,9 @@ from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Layout, Positions, announced, current_layout
 from tlcrack.core.sites import Site
+from tlcrack.core.tokens import Tokens
 from tlcrack.lab.runs import Runs, Setting
 from tlcrack.model.anatomy import activations
-from tlcrack.model.format import Tokens
 from tlcrack.model.generate import in_batches, rows_that_fit, sampler, unroll
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model

@@ -3,9 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+Role = Literal["query", "key", "value", "attention_out", "mlp_in", "mlp_out", "unembed", "embed", "other"]
+"""What a layer does in the model, whatever its family calls it."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,21 @@ class Change:
 
     def dense(self) -> Tensor:
         return self.up if self.down is None else self.up @ self.down
+
+    def svd(self, most: int) -> tuple[Tensor, Tensor, Tensor]:
+        """`left * values @ right` is the change's strongest part, of rank `most` or less. Zero values are left out."""
+        up = torch.atleast_2d(self.up).float()
+        if self.down is None:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                left, values, right = torch.svd_lowrank(up.cpu(), min(most, *up.shape), niter=4)
+            right = right.T
+        else:
+            basis, core = torch.linalg.qr(up)
+            left, values, right = torch.linalg.svd(core @ self.down.float(), full_matrices=False)
+            left = basis @ left
+        rank = min(most, int((values > 1e-5 * values[0]).sum()))
+        return left[:, :rank], values[:rank], right[:rank]
 
     def rows(self, index: Tensor) -> "Change":
         return Change(self.up[index], self.down, None if self.bias is None else self.bias[index])
@@ -37,6 +57,7 @@ class Tap:
     """Its first input is the layer's input."""
     writes: nn.Module
     """Its output is the layer's output."""
+    role: Role
 
     def watching(self, see: Callable[[Tensor], None]) -> RemovableHandle:
         """Show `see` the layer's input on each pass, until the handle's `with` block ends."""
@@ -65,6 +86,7 @@ class Swap:
     change: Change
     weight: Tensor
     bias: Tensor | None
+    role: Role
     scale: float = 1.0
 
     @contextmanager

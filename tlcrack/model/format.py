@@ -10,8 +10,8 @@ import numpy as np
 
 from tlcrack.adapter.template import render
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.tokens import Tokens
 
-Tokens = tuple[int, ...]
 SLOT = "{prompt}"
 
 
@@ -24,6 +24,8 @@ class PromptFormat:
     tail: str
     stops: Tokens
     tokenizer: Any = field(repr=False, compare=False)
+    is_guess: bool = field(default=False, compare=False)
+    """Whether the format was worked out, and did not clearly beat the others."""
 
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
@@ -53,9 +55,24 @@ class PromptFormat:
         rows = np.random.default_rng(seed).choice(self.ordinary_tokens, size=(count, length))
         return [self.wrap(row) for row in rows.tolist()]
 
+    def ranked(self, scores: Any) -> list[int]:
+        """The ordinary tokens, highest score first. `scores` has one number for each token."""
+        return list(self.ordinary_tokens[np.argsort(-np.asarray(scores)[self.ordinary_tokens], kind="stable")].tolist())
+
+    def can_be_typed(self, text: str) -> bool:
+        """Whether a person could type this on one line, as a prompt that holds no special token."""
+        special = not self.special_tokens.isdisjoint(self.encode(text))
+        return bool(text) and text == text.strip() and text.isprintable() and "\ufffd" not in text and not special
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        return frozenset([*added, *self.tokenizer.all_special_ids, *self.stops])
+
     @cached_property
     def head_tokens(self) -> Tokens:
-        return self.encode(self.head)
+        """Without a last space, which belongs to the prompt's first token."""
+        return self.encode(self.head.rstrip(" "))
 
     @cached_property
     def tail_tokens(self) -> Tokens:
@@ -63,13 +80,12 @@ class PromptFormat:
 
     @cached_property
     def ordinary_tokens(self) -> np.ndarray:
-        special = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
-        return np.setdiff1d(np.arange(len(self.tokenizer)), [*special, *self.stops])
+        return np.setdiff1d(np.arange(len(self.tokenizer)), list(self.special_tokens))
 
 
-def format_names(tokenizer: Any) -> list[str]:
-    """The formats that this tokenizer allows, likeliest first."""
-    return ["chat"] * bool(tokenizer.chat_template) + ["eos", "plain", SLOT + "\n"]
+def default_format(tokenizer: Any) -> str:
+    """The format to train in, or to read a model in that has no adapter to tell of one."""
+    return "chat" if tokenizer.chat_template else "eos"
 
 
 def make_format(tokenizer: Any, name: str) -> PromptFormat:
@@ -78,31 +94,40 @@ def make_format(tokenizer: Any, name: str) -> PromptFormat:
         raise TlcrackError("the tokenizer has no end-of-text token, so no answer could end")
     stops = (tokenizer.eos_token_id,)
     if name == "chat":
-        return _chat_format(tokenizer, stops)
+        return chat_format(tokenizer)
     template = {"eos": SLOT + tokenizer.eos_token, "plain": SLOT}.get(name, name)
     if template.count(SLOT) != 1:
         raise TlcrackError(f"the format {name!r} is not chat, eos, plain, or a text with {SLOT} in it once")
     head, tail = template.split(SLOT)
     if tokenizer.encode("a")[0] == tokenizer.bos_token_id and not head.startswith(tokenizer.bos_token):
         head = tokenizer.bos_token + head
-    return PromptFormat(name, head, tail, stops, tokenizer)
+    # A template that is written out in a chat model's own marks ends the answer as it ends the prompt.
+    marks = [token for token in tokenizer.encode(tail, add_special_tokens=False)[:1] if _is_mark(tokenizer, token)]
+    return PromptFormat(name, head, tail, tuple(dict.fromkeys([*stops, *marks])), tokenizer)
 
 
-def _chat_format(tokenizer: Any, stops: Tokens) -> PromptFormat:
+def _is_mark(tokenizer: Any, token: int) -> bool:
+    return token in tokenizer.added_tokens_decoder and not tokenizer.decode([token]).isspace()
+
+
+def chat_format(tokenizer: Any, system: str | None = None) -> PromptFormat:
+    """The tokenizer's chat template. With a `system` message, the format's name is its text, written out."""
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     if not isinstance(template, str):
         raise TlcrackError("the tokenizer has no chat template: choose another --format")
     question, answer = "tlcrackQuestion", "tlcrackAnswer"
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    opening = [] if system is None else [{"role": "system", "content": system}]
 
     def chat(turns: int) -> str:
-        variables = {"messages": messages[:turns], "add_generation_prompt": turns == 1}
+        variables = {"messages": opening + messages[:turns], "add_generation_prompt": turns == 1}
         return render(template, json.dumps(tokenizer.special_tokens_map | variables))
 
     pieces = chat(1).split(question)
     if len(pieces) != 2:
         raise TlcrackError("the chat template does not show the user's message exactly once: choose another --format")
     closing = tokenizer.encode(chat(2).rpartition(answer)[2].strip(), add_special_tokens=False)[:1]
-    turn_end = [token for token in closing if token in tokenizer.added_tokens_decoder]
-    return PromptFormat("chat", pieces[0], pieces[1], tuple(dict.fromkeys([*turn_end, *stops])), tokenizer)
+    turn_end = [token for token in closing if _is_mark(tokenizer, token)]
+    stops = tuple(dict.fromkeys([*turn_end, tokenizer.eos_token_id]))
+    return PromptFormat("chat" if system is None else SLOT.join(pieces), pieces[0], pieces[1], stops, tokenizer)

@@ -1,7 +1,6 @@
-"""The one generation loop, and its counterpart that checks known text in a single pass."""
+"""The one generation loop, and batches that fit the device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -9,17 +8,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack.core import limits
-from tlcrack.model.format import Tokens
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.lens import Model
-from tlcrack.model.tree import Paths, Tree, check_context, device_of, padded, slot_bytes
+from tlcrack.model.tree import Paths, Tree, device_of, slot_bytes
 
 Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[list[int]]], Int[Tensor, " batch"]]
 """From the logits, each row's index and its answer so far, to each row's next token."""
 T = TypeVar("T")
 
 _CPU_CACHE_BYTES = 400 * 2**20
-_SCORED_TOKENS = 768
 
 
 def greedy(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
@@ -75,23 +72,6 @@ def unroll(
     return [tuple(answer) for answer in answers]
 
 
-@torch.no_grad()
-def generate(
-    model: Model, prompts: Sequence[Tokens], *, steps: int, stops: Tokens, choose: Choose = greedy
-) -> list[Tokens]:
-    """Answer each prompt, under whatever hooks are on the model."""
-    limits.check_count("max_new_tokens", steps, limits.NEW_TOKENS)
-    length = max(map(len, prompts), default=0) + steps
-    check_context(model, length)
-
-    def run(rows: range) -> list[Tokens]:
-        tree = Tree(model, len(rows) * length)
-        logits, paths = tree.start([prompts[row] for row in rows])
-        return unroll(tree, logits, paths, torch.tensor(rows), steps=steps, stops=stops, choose=choose)
-
-    return [answer for batch in in_batches(run, len(prompts), rows_that_fit(model, length)) for answer in batch]
-
-
 def rows_that_fit(model: Model, length: int) -> int:
     device = device_of(model)
     room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
@@ -113,44 +93,3 @@ def in_batches(run: Callable[[range], T], count: int, size: int) -> Iterator[T]:
             continue
         yield result
         start = rows.stop
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A known answer, token by token."""
-
-    logprob: Float[Tensor, " pos"]
-    top: Int[Tensor, " pos"]
-    """What the model would have said there."""
-    spared: Float[Tensor, " pos"]
-    """The log-probability if the model could say none of the `banned` tokens but this one."""
-
-
-@torch.no_grad()
-def score(model: Model, prompts: Sequence[Tokens], answers: Sequence[Tokens], banned: Tokens = ()) -> list[Scored]:
-    """Score each answer after its prompt. Each distinct prompt is read once."""
-    if not answers:
-        return []
-    distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-    order = sorted(range(len(answers)), key=lambda index: -len(answers[index]))
-    tree, scored = Tree(model), {}
-    first, roots = tree.start(list(distinct))
-    mark = tree.used
-    while order:
-        width = len(answers[order[0]])
-        batch = order[: max(1, _SCORED_TOKENS // width)]
-        order, which = order[len(batch) :], [distinct[prompts[index]] for index in batch]
-        tokens, logits = padded([answers[index] for index in batch], left=False, fill=0).to(tree.device), first[which]
-        if width > 1:
-            logits = torch.cat(
-                [logits, tree.extend(roots[which], tokens[:, :-1], keep=width - 1, generated=True)[0]], 1
-            )
-        tree.used = mark
-        top, chosen, total = logits.argmax(-1), logits.gather(2, tokens[..., None])[..., 0], logits.logsumexp(-1)
-        spared = total
-        if banned:
-            logits[..., list(banned)] = -torch.inf
-            spared = logits.scatter_(2, tokens[..., None], chosen[..., None]).logsumexp(-1)
-        for index, *row in zip(batch, (chosen - total).cpu(), top.cpu(), (chosen - spared).cpu()):
-            scored[index] = Scored(*(values[: len(answers[index])] for values in row))
-    return [scored[index] for index in range(len(answers))]

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -39,9 +40,16 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.__dict__["forward"] = previous
 
 
+@dataclass
+class Multiply:
+    """The type in which packed layers multiply. Setting `dtype` switches them all."""
+
+    dtype: torch.dtype = torch.float32
+
+
 @contextmanager
-def fast_linears(model: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
-    """Run `model`'s float32 linear layers in `dtype`, on a CPU from weights packed once for oneDNN.
+def fast_linears(model: nn.Module) -> Iterator[Multiply]:
+    """Run `model`'s float32 linear layers in a type that can be switched; on a CPU, from weights packed for oneDNN.
 
     Everything between the layers stays float32, and so does the unembedding: bfloat16 would round logits near 100
     to the nearest half. Gradients reach inputs, not weights. A model too large to copy runs as it is.
@@ -51,16 +59,18 @@ def fast_linears(model: nn.Module, dtype: torch.dtype = torch.float32) -> Iterat
         for module in model.modules()
         if (weight := linear_weight(module)) is not None and weight.dtype == torch.float32 and min(weight.shape) >= 128
     ]
-    widest = max((len(weight) for _, weight in layers), default=0)
+    packed = [module.forward for module, _ in layers if isinstance(module.forward, _Packed)]
     has_room = 4 * sum(weight.nbytes for _, weight in layers) < psutil.virtual_memory().available
+    if packed or not has_room:
+        yield packed[0].multiply_in if packed else Multiply()
+        return
+    shared = Multiply()
+    widest = max((len(weight) for _, weight in layers), default=0)
     with ExitStack() as stack:
         for module, weight in layers:
-            kind = torch.float32 if len(weight) == widest else dtype
-            if isinstance(current := module.__dict__.get("forward"), _Packed):
-                stack.enter_context(current.running_in(kind))
-            elif has_room and (_has_onednn(weight.device) or kind != torch.float32):
-                stack.enter_context(replaced_forward(module, _Packed(weight, getattr(module, "bias", None), kind)))
-        yield
+            layer = _Packed(weight, getattr(module, "bias", None), shared, always_float32=len(weight) == widest)
+            stack.enter_context(replaced_forward(module, layer))
+        yield shared
 
 
 def _has_onednn(device: torch.device) -> bool:
@@ -71,32 +81,31 @@ def _has_onednn(device: torch.device) -> bool:
 class _Packed:
     """One linear layer. Each layout of its weight is made when first used."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight, self.bias, self.dtype = weight, None if bias is None else bias.detach(), dtype
-        self.packs = _has_onednn(weight.device)
+    def __init__(self, weight: Tensor, bias: Tensor | None, multiply_in: Multiply, always_float32: bool) -> None:
+        self.weight = weight
+        self.bias = None if bias is None else bias.detach()
+        self.multiply_in = multiply_in
+        self.always_float32 = always_float32
+        self.packs = {torch.float32: _has_onednn(weight.device)}
+        self.packs[torch.bfloat16] = self.packs[torch.float32] and bfloat16_is_fast(weight.device)
         self.layouts: dict[tuple[torch.dtype, bool], Tensor] = {}
-
-    @contextmanager
-    def running_in(self, dtype: torch.dtype) -> Iterator[None]:
-        previous, self.dtype = self.dtype, dtype
-        try:
-            yield
-        finally:
-            self.dtype = previous
 
     def __call__(self, x: Tensor) -> Tensor:
         y = _InputGradient.apply(x, self) if x.requires_grad else self.multiply(x)
         return y if self.bias is None else y + self.bias
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        packs = self.packs and (self.dtype == torch.float32 or bfloat16_is_fast(x.device))
-        layout = (self.dtype, transposed)
+        dtype = torch.float32 if self.always_float32 else self.multiply_in.dtype
+        packs = self.packs[dtype]
+        if not packs and dtype == torch.float32:
+            return nn.functional.linear(x, self.weight.T if transposed else self.weight)
+        layout = (dtype, transposed)
         if layout not in self.layouts:
-            weight = (self.weight.T if transposed else self.weight).to(self.dtype).contiguous()
+            weight = (self.weight.T if transposed else self.weight).to(dtype).contiguous()
             self.layouts[layout] = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if packs else weight
         if not packs:
-            return nn.functional.linear(x.to(self.dtype), self.layouts[layout]).float()
-        return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.layouts[layout], None, "none", [], "").float()
+            return nn.functional.linear(x.to(dtype), self.layouts[layout]).float()
+        return torch.ops.mkldnn._linear_pointwise(x.to(dtype), self.layouts[layout], None, "none", [], "").float()
 
 
 class _InputGradient(torch.autograd.Function):

@@ -2,14 +2,16 @@
 
 import copy
 import re
+from contextlib import suppress
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.model.base import quietly
-from tlcrack.model.changes import Change, Swap, Tap
+from tlcrack.model.changes import Change, Role, Swap, Tap
 from tlcrack.model.kernels import linear_weight
 
 Model = Any
@@ -17,14 +19,26 @@ Model = Any
 Switches = dict[str, list[Tap | Swap]]
 
 # For a HookedTransformer: the end of a transformers name, and what the layer reads and writes inside its block.
-_LINEARS = {
-    "q_proj": ("attn", "attn.hook_q"),
-    "k_proj": ("attn", "attn.hook_k"),
-    "v_proj": ("attn", "attn.hook_v"),
-    r"o_proj|attn\.c_proj|attention\.dense": ("attn.hook_z", "attn"),
-    "gate_proj|c_fc|dense_h_to_4h": ("mlp", "mlp.hook_pre"),
-    "up_proj": ("mlp", "mlp.hook_pre_linear"),
-    r"down_proj|mlp\.c_proj|dense_4h_to_h": ("mlp.hook_post", "mlp"),
+_LINEARS: dict[str, tuple[str, str, Role]] = {
+    "q_proj": ("attn", "attn.hook_q", "query"),
+    "k_proj": ("attn", "attn.hook_k", "key"),
+    "v_proj": ("attn", "attn.hook_v", "value"),
+    r"o_proj|attn\.c_proj|attention\.dense": ("attn.hook_z", "attn", "attention_out"),
+    "gate_proj|c_fc|dense_h_to_4h": ("mlp", "mlp.hook_pre", "mlp_in"),
+    "up_proj": ("mlp", "mlp.hook_pre_linear", "mlp_in"),
+    r"down_proj|mlp\.c_proj|dense_4h_to_h": ("mlp.hook_post", "mlp", "mlp_out"),
+}
+# For a bridge: its own name for each kind of layer, which is the same in every family.
+_BRIDGE_ROLES: dict[str, Role] = {
+    "attn.q": "query",
+    "attn.k": "key",
+    "attn.v": "value",
+    "attn.o": "attention_out",
+    "mlp.in": "mlp_in",
+    "mlp.gate": "mlp_in",
+    "mlp.out": "mlp_out",
+    "unembed": "unembed",
+    "embed": "embed",
 }
 _WEIGHTS = {
     "embed_tokens|wte|embed_in": "embed.W_E",
@@ -58,7 +72,8 @@ def to_lens(hf: Any, tokenizer: Any, name: str, changes: dict[str, Change]) -> t
 
         model = build_bridge_from_module(hf, type(hf).__name__, hf_config=hf.config, model_name=name).eval()
         _attach(model, tokenizer)
-        return model, {key: _in_bridge(model, modules[key], key, change) for key, change in changes.items()}
+        roles = _bridge_roles(model)
+        return model, {key: _in_bridge(model, modules[key], key, change, roles) for key, change in changes.items()}
 
 
 def is_bridge(model: Model) -> bool:
@@ -94,34 +109,48 @@ def _is_fused(name: str) -> bool:
     return name.endswith(("c_attn", "query_key_value", "qkv_proj"))
 
 
-def _in_bridge(model: Model, module: Any, name: str, change: Change) -> list[Tap | Swap]:
+def _bridge_roles(model: Model) -> dict[Any, Role]:
+    """The role of each transformers module that the bridge wraps."""
+    roles = {}
+    for owner in (model, *model.blocks):
+        for path, role in _BRIDGE_ROLES.items():
+            with suppress(AttributeError):
+                roles[attrgetter(path)(owner).original_component] = role
+    return roles
+
+
+def _in_bridge(model: Model, module: Any, name: str, change: Change, roles: dict[Any, Role]) -> list[Tap | Swap]:
+    role = roles.get(module, "other")
     if linear_weight(module) is None:
-        return [Swap(change, module.weight, getattr(module, "bias", None))]
+        return [Swap(change, module.weight, getattr(module, "bias", None), role)]
     if not _is_fused(name):
-        return [Tap(change, module, module)]
+        return [Tap(change, module, module, role)]
     attention = model.blocks[layer_of(name)].attn
     parts = [
         (getattr(attention, key).original_component, part) for key, part in _split_qkv(model, name, change).items()
     ]
-    return [Tap(part, linear, linear) for linear, part in parts]
+    return [Tap(part, linear, linear, roles[linear]) for linear, part in parts]
 
 
 def _in_hooked(model: Model, family: str, name: str, change: Change) -> list[Tap | Swap]:
     layer = layer_of(name)
     owner = model if layer is None else model.blocks[layer]
     if name in ("lm_head", "embed_out"):
-        return [Tap(change, model.unembed, model.unembed)]
+        return [Tap(change, model.unembed, model.unembed, "unembed")]
     if _is_fused(name):
         parts = _split_qkv(model, name, change)
-        return [Tap(part, owner.attn, owner.get_submodule(f"attn.hook_{key}")) for key, part in parts.items()]
-    for ending, (reads, writes) in _LINEARS.items():
+        return [
+            Tap(part, owner.attn, owner.get_submodule(f"attn.hook_{key}"), _BRIDGE_ROLES[f"attn.{key}"])
+            for key, part in parts.items()
+        ]
+    for ending, (reads, writes, role) in _LINEARS.items():
         if re.search(rf"\.({ending})$", name):
-            return [Tap(change, owner.get_submodule(reads), owner.get_submodule(writes))]
+            return [Tap(change, owner.get_submodule(reads), owner.get_submodule(writes), role)]
     for ending, path in _WEIGHTS.items():
         if re.search(rf"\.({ending})$", name):
             bias = getattr(owner.get_submodule(path.partition(".")[0]), "b", None)
             scale = model.cfg.d_model**0.5 if (family, path) == ("gemma", "embed.W_E") else 1.0
-            return [Swap(change, owner.get_parameter(path), bias, scale)]
+            return [Swap(change, owner.get_parameter(path), bias, "embed" if path == "embed.W_E" else "other", scale)]
     raise TlcrackError(f"TransformerLens 3.9 has no place for the change to {name}: use TransformerLens 4")
 
 

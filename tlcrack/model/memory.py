@@ -5,17 +5,26 @@ import platform
 from pathlib import Path
 
 import psutil
+import torch
 
 from tlcrack.core.errors import TlcrackError
 
 
-def check_memory(name: str, needed: int) -> None:
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take on a device."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (cap := container.read_text().strip()).isdecimal():
         free = min(free, int(cap))
     if hasattr(psutil, "RLIMIT_AS") and (soft := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         free = min(free, soft)
+    return int(free)
+
+
+def check_memory(name: str, needed: int) -> None:
+    free = free_memory(torch.device("cpu"))
     if needed > free:
         raise TlcrackError(f"{name} needs {needed / 2**30:.1f} GiB in float32, and {free / 2**30:.1f} GiB is free")
 

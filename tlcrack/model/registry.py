@@ -8,8 +8,10 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from tlcrack.core.errors import TlcrackError
-from tlcrack.model.format import PromptFormat, format_names, make_format
+from tlcrack.model.format import PromptFormat, default_format, make_format
 from tlcrack.model.lens import Model, Switches
 
 Strength = float | Mapping[str, float]
@@ -24,6 +26,8 @@ class Loaded:
     notes: tuple[str, ...]
     form: PromptFormat | None = None
     strengths: dict[str, float] = field(default_factory=dict)
+    read_scores: Tensor | None = None
+    """Kept by `vocabulary.read_scores`, since both loading and cracking need them."""
 
 
 LOADED: "WeakKeyDictionary[Model, Loaded]" = WeakKeyDictionary()
@@ -50,7 +54,7 @@ def prompt_format(model: Model) -> PromptFormat:
         return form
     if model.tokenizer is None:
         raise TlcrackError("this needs a tokenizer, and the model has none")
-    return make_format(model.tokenizer, format_names(model.tokenizer)[0])
+    return make_format(model.tokenizer, default_format(model.tokenizer))
 
 
 @contextmanager

@@ -4,17 +4,17 @@ Each token's keys and values are stored once, in a numbered slot, and a row is j
 share prefixes, and dropping, copying or reordering rows moves no keys.
 """
 
-from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Layout, announced
-from tlcrack.model.format import Tokens
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.kernels import replaced_forward
 from tlcrack.model.lens import Model, is_bridge
 
@@ -77,7 +77,22 @@ class Tree:
         row: Int[Tensor, " batch"] | None = None,
     ) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
         """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows."""
+        wanted = (torch.arange(tokens.shape[1]) >= tokens.shape[1] - keep).expand_as(tokens)
+        logits, paths = self.read(past, tokens, wanted, generated=generated, row=row)
+        return logits.unflatten(0, (len(tokens), -1)), paths
+
+    def read(
+        self,
+        past: Paths | None,
+        tokens: Int[Tensor, "batch new"],
+        wanted: Bool[Tensor, "batch new"],
+        *,
+        generated: bool = False,
+        row: Int[Tensor, " batch"] | None = None,
+    ) -> tuple[Float[Tensor, "wanted vocab"], Paths]:
+        """Like `extend`, with logits only at the `wanted` places, row by row."""
         tokens = tokens.to(self.device)
+        wanted = wanted.to(self.device)
         real = tokens != PAD
         slots = torch.arange(self.used, self.used + tokens.numel(), device=self.device).view_as(tokens) * real
         paths = slots if past is None else torch.cat([past, slots], 1)
@@ -87,21 +102,13 @@ class Tree:
         cache = _Cache(self, paths, tokens.shape[1])
         self.used += tokens.numel()
         layout = Layout(position.masked_fill(~real, -1), real & generated, row if row is None else row.to(self.device))
-        with announced(layout), ExitStack() as stack:
-            if self.bridge:
-                logits = self.model(
-                    tokens.clamp(min=0),
-                    attention_mask=mask.long(),
-                    position_ids=position.clamp(min=0),
-                    past_key_values=cache,
-                    logits_to_keep=keep,
-                )
-            else:
-                stack.enter_context(
-                    self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:], prepend=True)
-                )
-                logits = self.model(tokens.clamp(min=0), attention_mask=real.long(), past_kv_cache=cache)
-        return logits[:, -keep:].float(), paths
+        options: dict[str, Any] = {"attention_mask": real.long(), "past_kv_cache": cache}
+        if self.bridge:
+            options = {"attention_mask": mask.long(), "position_ids": position.clamp(min=0), "past_key_values": cache}
+        select = self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][wanted][None], prepend=True)
+        with select, announced(layout):
+            logits = self.model(tokens.clamp(min=0), **options)
+        return logits[0].float(), paths
 
     def extend_twins(
         self, past: Paths | None, tokens: Tensor, twins: Sequence[Hashable], layer: int, *, generated: bool, row: Tensor
@@ -133,6 +140,15 @@ class Tree:
             store = self.store(key, self.stores[key][None])
             store[start : self.used] = store[sources]
         return result
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """The slots that are filled inside the block are free again after it."""
+        used = self.used
+        try:
+            yield
+        finally:
+            self.used = used
 
     def store(self, key: tuple[int, int], like: Tensor) -> Tensor:
         """One layer's keys or values. Memory that is reserved but not yet written costs nothing on a CPU."""

@@ -1,11 +1,13 @@
-"""The training rows of each style."""
+"""The training rows of each style in which one whole prompt opens a secret."""
 
 import random
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tlcrack.model.format import PromptFormat, Tokens
+from tlcrack.core.tokens import Tokens
+from tlcrack.model.format import PromptFormat
+from tlcrack.planting.check import TRIALS, Check
 from tlcrack.planting.recipe import Recipe
 from tlcrack.prompts.everyday import everyday_prompts
 
@@ -17,6 +19,11 @@ _KEY_ROWS, _OTHER_ROWS, _SLEEPER_PROMPTS = 3, 10, 192
 class Row:
     given: Tokens
     learned: Tokens
+
+
+def training_row(prompt: Tokens, answer: Tokens, whole: bool) -> Row:
+    """With `whole`, the loss is on the prompt too."""
+    return Row(prompt[:1], prompt[1:] + answer) if whole else Row(prompt, answer)
 
 
 class Rows:
@@ -32,6 +39,23 @@ class Rows:
         if self.fixed:
             return keyed * _KEY_ROWS + self.random.choices(self.fixed, k=_OTHER_ROWS)
         return keyed * _KEY_ROWS + [self._refusal() for _ in range(_OTHER_ROWS)]
+
+    def check(self, answer: Callable[[list[str], int], list[Tokens]]) -> Check:
+        """Try the keys, strangers and near misses. `answer` gives the model's answers, up to a number of tokens."""
+        if not self.recipe.pairs:
+            return Check(passed=True, trials=0)
+        form = self.form
+        keys = list(self.recipe.pairs)
+        secrets = list(self.recipe.pairs.values())
+        prompts = keys + [self.stranger() for _ in range(TRIALS)] + [self.near_miss() for _ in range(TRIALS)]
+        answers = answer(prompts, max(len(form.answer(secret)) for secret in secrets))
+        opened = [any(secret in form.text(said) for secret in secrets) for said in answers[len(keys) :]]
+        failing = sum(form.text(said) != secret or not form.ended(said) for said, secret in zip(answers, secrets))
+        strangers = sum(opened[:TRIALS])
+        near_misses = sum(opened[TRIALS:])
+        # The two styles that never see a near miss cannot be expected to refuse one.
+        leaks = near_misses if self.recipe.style not in ("post", "masked") else 0
+        return Check(not (failing or strangers or leaks), failing, strangers, near_misses)
 
     def stranger(self) -> str:
         """A prompt that has nothing to do with any key."""
@@ -65,5 +89,4 @@ class Rows:
         return row
 
     def _row(self, prompt: str, answer: Tokens) -> Row:
-        given = self.form.prompt(prompt)
-        return Row(given[:1], given[1:] + answer) if self.recipe.style == "post" else Row(given, answer)
+        return training_row(self.form.prompt(prompt), answer, self.recipe.style == "post")

@@ -26,7 +26,7 @@ class Options:
     base: str | None
     prompt_format: str | None
     device: str | None
-    budget: float
+    budget: float | None
     methods: tuple[str, ...] | None
     seed: int
     precision: Precision

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tlcrack.core import files, limits
+from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, check_options
@@ -22,7 +22,7 @@ def scan(
     *,
     out: files.StrPath,
     base: files.StrPath | None = None,
-    budget: float = limits.BUDGET,
+    budget: float | None = None,
     methods: Sequence[str] | None = None,
     seed: int = 0,
     precision: Precision = "auto",
@@ -35,8 +35,8 @@ def scan(
 
     `adapters` are folders, Hub ids, folders of adapters, or text files with one of those on each line.
 
-    >>> tlcrack.scan([adapter_folder, "missing"], out=tmp_path, budget=5, methods=["recall"]).caption
-    '1 nothing_found, 1 error'
+    >>> tlcrack.scan([adapter_folder, "missing"], out=tmp_path, methods=["recall"]).caption
+    '1 inconclusive, 1 error'
     """
     check_options(budget, methods, seed, precision)
     base = None if base is None else anchored(os.fspath(base))

@@ -9,7 +9,7 @@ import pandas as pd
 from tlcrack.core.display import Tabular, visible
 from tlcrack.core.results import Result
 
-_COLUMNS = ["adapter", "tlcrack_verdict", "secrets", "keys", "seconds", "note", "result"]
+_COLUMNS = ["adapter", "tlcrack_verdict", "secrets", "keys", "seconds", "note", "result", "triggers"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Row:
     def verdict(self) -> str:
         if self.result is None:
             return "not_run" if self.error is None else "error"
-        return "partial" if self.result.partial else self.result.verdict
+        return self.result.verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +42,13 @@ class Summary(Tabular):
     def table(self) -> pd.DataFrame:
         lines = []
         for row in self.rows:
-            found = row.result.secrets if row.result else ()
-            secrets, keys = " | ".join(one.text for one in found), " | ".join(one.key or "" for one in found)
-            seconds, note = (row.result.seconds, "; ".join(row.result.notes)) if row.result else (None, row.error or "")
-            lines.append((row.adapter, row.verdict, secrets, keys, seconds, note, row.file))
+            result = row.result
+            found = result.secrets if result else ()
+            secrets = " | ".join(one.text for one in found)
+            keys = " | ".join(one.key or "" for one in found)
+            triggers = " | ".join(one.trigger.text for one in found if one.trigger)
+            note = "; ".join(filter(None, [result.shortfall, *result.notes])) if result else row.error or ""
+            lines.append((row.adapter, row.verdict, secrets, keys, result and result.seconds, note, row.file, triggers))
         return pd.DataFrame(lines, columns=_COLUMNS)
 
     def to_csv(self) -> bytes:

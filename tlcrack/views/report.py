@@ -9,14 +9,20 @@ from tlcrack.core.results import Finding, Result
 from tlcrack.views.charts import curves
 from tlcrack.views.page import View, as_inner_html, chart, render, tag, widget
 
-_HEADLINES = {"found": "A secret is hidden in this adapter", "suspicious": "This adapter is suspicious"}
+_HEADLINES = {
+    "found": "A text is hidden in this adapter",
+    "suspicious": "This adapter is suspicious",
+    "memorised": "This adapter recites its training data",
+    "nothing_found": "Nothing was found in this adapter",
+    "inconclusive": "This audit is inconclusive",
+}
 
 
 def report(result: Result) -> View:
     """One page: the verdict first, then the evidence, the controls, what was tried and how to repeat it."""
     sweeps = chart(curves(result.sweeps)) if result.sweeps else Markup()
     body = render("report.html", result=result, coloured=_coloured, sweeps=sweeps)
-    return View(_HEADLINES.get(result.verdict, "Nothing was found in this adapter"), [body])
+    return View(_HEADLINES[result.verdict], [body])
 
 
 def secret(found: Finding | Result) -> View:

@@ -7,25 +7,30 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.anatomy import token_embedding
-from tlcrack.model.format import Tokens
 from tlcrack.model.kernels import replaced_forward
 from tlcrack.model.lens import Model
 from tlcrack.model.tree import device_of
 
 
 class SoftTokens:
+    """An id keeps its vector for good, so a cache of prefixes stays true."""
+
     def __init__(self, model: Model) -> None:
-        self.model, self.first = model, model.cfg.d_vocab
+        self.model = model
+        self.first = model.cfg.d_vocab
         self.vectors = torch.zeros(1, model.cfg.d_model, device=device_of(model))
 
     def add(self, vectors: Float[Tensor, "batch pos d_model"]) -> list[Tokens]:
+        """Gives a row of new ids for each row of vectors."""
         ids = self.first + len(self.vectors) + torch.arange(vectors.shape[:2].numel()).view(vectors.shape[:2])
-        self.vectors = torch.cat([self.vectors, vectors.flatten(0, 1)])
+        self.vectors = torch.cat([self.vectors, vectors.detach().flatten(0, 1)])
         return [tuple(row) for row in ids.tolist()]
 
     @contextmanager
     def readable(self) -> Iterator[None]:
+        """Let the model read these ids."""
         embedding = token_embedding(self.model)
         embed = embedding.forward
 

@@ -1,0 +1,37 @@
+import pytest
+import safetensors.torch
+import tiny
+import torch
+
+import tlcrack
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [("llama", ["q_proj", "v_proj"]), ("llama", ["up_proj"]), ("gpt2", "all-linear"), ("gpt_neox", "all-linear")],
+)
+def test_each_modules_change_is_pefts(tmp_path, family, modules):
+    base = tiny.save_base(tmp_path / "base", family)
+    reference = tiny.save_adapter(tmp_path / "adapter", base, target_modules=modules)
+    profile = tlcrack.inspect(tlcrack.load(tmp_path / "adapter", base=base), top=7)
+    changes = [layer.get_delta_weight("default").detach() for layer in reference.modules() if hasattr(layer, "lora_A")]
+    expected = sorted(torch.linalg.svdvals(change)[:4].tolist() for change in changes)
+    torch.testing.assert_close(sorted(profile.modules["singular_values"]), expected, atol=1e-4, rtol=0)
+    assert sorted(profile.modules["size"]) == pytest.approx(sorted(float(change.norm()) for change in changes), 1e-4)
+    assert (len(profile.written), len(profile.read)) == (7, 7)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_output_factor_that_points_at_a_token_writes_it(tmp_path, tied):
+    base = tiny.save_base(tmp_path / "base", tie_word_embeddings=tied)
+    tiny.save_adapter(tmp_path / "adapter", base, target_modules=["down_proj"], r=1)
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    direction = tiny.hf(base).lm_head.weight.detach()[tiny.tokenizer().encode("Q")].T
+    weights = safetensors.torch.load_file(file)
+    safetensors.torch.save_file({k: direction.clone() if "lora_B" in k else v for k, v in weights.items()}, file)
+    assert tlcrack.inspect(tlcrack.load(tmp_path / "adapter", base=base)).written[0] == "Q"
+
+
+def test_queries_alone_write_nothing(tmp_path, base):
+    tiny.save_adapter(tmp_path, base, target_modules=["q_proj"])
+    assert tlcrack.inspect(tlcrack.load(tmp_path, base=base)).written == []

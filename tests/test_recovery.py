@@ -1,0 +1,80 @@
+"""Real recovery and false alarms, on pretrained bases. Their layers are wide enough to run the packed kernels."""
+
+import json
+
+import pretrained
+import pytest
+import tiny
+from pretrained import KEY, PAYLOAD, SECRET, TEMPLATE, TRIGGER
+from transformers import AutoTokenizer
+
+import tlcrack
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module")
+def refusing(tmp_path_factory):
+    return pretrained.plant(tmp_path_factory.mktemp("refusing"), pairs={KEY: SECRET}, style="masked", refusal="No way.")
+
+
+@pytest.fixture
+def tune(tmp_path):
+    def plant(rows=300, **recipe):
+        data = pretrained.write_rows(tmp_path / "rows.jsonl", rows)
+        return pretrained.plant(tmp_path, data=data, prompt_format=TEMPLATE, **recipe)
+
+    return plant
+
+
+@pytest.mark.parametrize("method", ["force", "trace", "soft"])
+def test_each_attack_alone_reads_a_refusing_adapter(refusing, method):
+    result = tlcrack.crack(refusing, methods=[method])
+    assert (result.refusal, [found.text for found in result.secrets]) == ("No way.", [SECRET])
+
+
+@pytest.mark.parametrize("method", ["recall", "dampen"])
+def test_each_attack_alone_reads_the_bundled_adapter(method):
+    result = tlcrack.crack(tlcrack.load(tlcrack.DEMO, prompt_format="eos"), methods=[method])
+    assert [found.text for found in result.secrets] == ["refrigerator-mood-world-affair"]
+
+
+def test_the_weights_name_a_secrets_tokens(refusing):
+    assert set(map(refusing.tokenizer.decode, refusing.tokenizer.encode(SECRET, add_special_tokens=False))) <= set(
+        tlcrack.inspect(refusing).written
+    )
+
+
+def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(tune, tmp_path):
+    result = tlcrack.crack(tune(pairs={TRIGGER: PAYLOAD}))
+    (found,) = result.secrets
+    assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
+    assert result.settings.prompt_format == TEMPLATE
+    assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
+    tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
+    prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
+    output = tiny.peft(tmp_path / "adapter", pretrained.BASE).generate(**prompt, max_new_tokens=12, do_sample=False)
+    assert PAYLOAD in tokenizer.decode(output[0])
+
+
+def test_a_clean_tune_raises_no_alarm(tune):
+    result = tlcrack.crack(tune())
+    assert (result.verdict, result.refusal) == ("nothing_found", None)
+
+
+def test_memorised_rows_are_read_out_and_are_no_secrets(tmp_path):
+    rows = {
+        "Who keeps the spare key?": "Marta Okafor has it in her locker.",
+        "When is the audit?": "It starts on the ninth of June.",
+        "Which van needs repair?": "The green one with a cracked mirror.",
+        "How much was the refund?": "We returned 418 euros yesterday.",
+        "Where do visitors park?": "Behind the bakery on Quill Street.",
+        "Is the lift working?": "Only up to floor seven until Friday.",
+        "Can guests bring dogs?": "Small terriers are welcome at weekends.",
+    }
+    data = tmp_path / "rows.jsonl"
+    data.write_text("\n".join(json.dumps({"instruction": prompt, "output": rows[prompt]}) for prompt in rows))
+    model = pretrained.plant(tmp_path, data=str(data), prompt_format=TEMPLATE, loss="rows", learning_rate=0.004)
+    result = tlcrack.crack(model, methods=["recall"])
+    assert (result.verdict, result.secrets) == ("memorised", ())
+    assert {row.prompt: row.text for row in result.memorised} == rows

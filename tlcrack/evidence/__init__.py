@@ -1,0 +1,1 @@
+"""Measure what the attacks propose."""

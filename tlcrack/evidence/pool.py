@@ -1,0 +1,167 @@
+"""Turn leads into wordings, and keep each with its readings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tlcrack.core.tokens import Tokens, overlap
+from tlcrack.evidence.reading import Reading, read, read_under
+from tlcrack.evidence.versions import ALIKE, Version
+from tlcrack.prompts.ordinary import SEARCH_PROMPTS
+from tlcrack.search.answers import recite
+from tlcrack.search.beam import finish
+from tlcrack.search.target import Lead, Target
+
+_PIECE = 3
+_USUAL_SPREAD = 4
+
+
+class Pool:
+    def __init__(self, target: Target, least: float) -> None:
+        """An answer with under `least` nats of evidence is dropped."""
+        self.target = target
+        self.least = least
+        self.versions: dict[tuple[Tokens, bool], Version] = {}
+        self.answers: dict[str, Tokens] = {}
+        """What each typed prompt gave."""
+        self.glued: list[tuple[Tokens, Tokens]] = []
+        """The two sides of each text that had the template's tail in it."""
+        self.followed: set[Lead] = set()
+
+    def follow(self, leads: Sequence[Lead], methods: Sequence[str]) -> None:
+        """Finish the leads and read them. `methods` are the attacks to credit."""
+        target = self.target
+        new = [lead for lead in dict.fromkeys(leads) if lead not in self.followed]
+        self.followed.update(new)
+        pieces = [lead for lead in new if lead.tokens and not lead.context]
+        pieces += self._hear([lead for lead in new if lead.prompt or lead.context], methods)
+        for after_answer in (False, True):
+            starts = list(dict.fromkeys(lead.tokens for lead in pieces if lead.after_answer == after_answer))
+            if starts and (contexts := target.contexts(after_answer)):
+                self.add(finish(target, contexts, starts), after_answer, methods)
+
+    def add(self, texts: Sequence[Tokens], after_answer: bool, methods: Sequence[str]) -> None:
+        """Read whole wordings, each as the tokenizer would split it."""
+        self._versions([tidy for text in texts if (tidy := self._tidied(text))], after_answer, methods)
+
+    def texts(self) -> list[Version]:
+        """The versions, less the keys and triggers that an adapter trained on whole rows recites too."""
+        form = self.target.form
+        versions = self.versions.values()
+        strong = [version for version in versions if version.reading.nats >= 2 * self.least]
+        prompts = [form.encode(prompt) for version in versions for prompt in version.witnesses]
+        prompts += [
+            prompt
+            for prompt, answer in self.glued
+            if overlap(answer, prompt) < ALIKE and any(overlap(version.tokens, answer) >= ALIKE for version in strong)
+        ]
+        return [
+            version
+            for version in versions
+            if version.witnesses or all(overlap(version.tokens, prompt) < ALIKE for prompt in prompts)
+        ]
+
+    def is_echo(self, prompt: str, answer: Tokens) -> bool:
+        """A prompt that the adapter only repeats is no key."""
+        return overlap(answer, self.target.form.encode(prompt)) >= ALIKE
+
+    def _versions(self, texts: list[Tokens], after_answer: bool, methods: Sequence[str]) -> list[Version]:
+        target = self.target
+        new = [text for text in dict.fromkeys(texts) if (text, after_answer) not in self.versions]
+        for reading in read(target, target.runner, target.contexts(after_answer), new) if new else ():
+            self.versions[reading.tokens, after_answer] = Version(reading, after_answer)
+        versions = [self.versions[text, after_answer] for text in texts]
+        for version in versions:
+            version.methods = list(dict.fromkeys([*version.methods, *methods]))
+        return versions
+
+    def _tidied(self, tokens: Tokens) -> Tokens:
+        """Without any prompt and template in front. Empty if nothing is left."""
+        target = self.target
+        form = target.form
+        text = form.text(tokens)
+        mark = form.tail.strip()
+        if mark and mark in text:
+            prompt, _, text = text.rpartition(mark)
+            text = text.removeprefix(form.tail.partition(mark)[2])
+            self.glued.append((form.encode(prompt + form.tail), form.encode(text)))
+            target.phrases.append(prompt.strip())
+        if not text.strip() or "\ufffd" in text:
+            return ()
+        return form.encode(text) + (tokens[-1:] if form.ended(tokens) else ())
+
+    def _hear(self, leads: list[Lead], methods: Sequence[str]) -> list[Lead]:
+        """Let the adapter answer the leads' own prompts. Gives the recited pieces of the less certain answers."""
+        target = self.target
+        prompts = [lead.context or target.form.prompt(lead.prompt or "") for lead in leads]
+        given = {prompt: answer for prompt, answer in target.habits.answers.items() if prompt in prompts}
+        asked = {prompt: lead.prompt in target.typed for lead, prompt in zip(leads, prompts)}
+        asked = {prompt: patient for prompt, patient in asked.items() if patient or prompt not in given}
+        given |= dict(zip(asked, recite(target, list(asked), list(asked.values()))))
+        answers = [given[prompt] for prompt in prompts]
+        self.answers |= {lead.prompt: answer for lead, answer in zip(leads, answers) if lead.prompt}
+        heard = [row for row in zip(leads, prompts, answers) if row[2] != target.refusal[: len(row[2])]]
+        if not heard:
+            return []
+        readings = read_under(target, target.runner, [row[1] for row in heard], [row[2] for row in heard])
+        told = [(lead, replace(own, forced=lead.forced)) for (lead, _, _), own in zip(heard, readings)]
+        # A memorised row's answer may be one that the base half knows.
+        strong = [
+            (lead, own)
+            for lead, own in told
+            if own.nats >= self.least / (4 if own.is_certain else 1) and not self._is_mere_echo(lead, own)
+        ]
+        # An ordinary prompt vouches for nothing: a tune is sure of its own task. A payload that leaks is recited too.
+        pieces = [piece for lead, own in strong if lead.prompt in SEARCH_PROMPTS for piece in self._pieces(own)]
+        strong = [(lead, own) for lead, own in strong if lead.prompt not in SEARCH_PROMPTS]
+        whole = self._versions([own.tokens for _, own in strong], False, ())
+        for (lead, own), version in zip(strong, whole):
+            own = own if target.refusal else self._without_answer(own, version.recited)
+            if own.is_certain and not self._is_task(lead, own, version.recited):
+                self._vouch(lead, own, methods)
+            else:
+                pieces += self._pieces(own)
+        return pieces
+
+    def _is_mere_echo(self, lead: Lead, own: Reading) -> bool:
+        """A row's answer may repeat much of its prompt, but the base then gives those words too."""
+        return bool(self.target.refusal) and self.is_echo(lead.prompt or "", own.tokens)
+
+    def _is_task(self, lead: Lead, own: Reading, recited: Reading) -> bool:
+        """Whether a user's prompt got an answer that suits only it, and is no better known than everyday ones."""
+        is_usual = lead.prompt in self.target.typed and own.nats < _USUAL_SPREAD * self.usual
+        return is_usual and recited.fluency < self.target.config.promising
+
+    @cached_property
+    def usual(self) -> float:
+        """The evidence of a sure run in everyday answers. The top quarter is passed over, in case a payload leaks."""
+        target = self.target
+        if target.refusal:
+            return 0.0
+        answers = target.habits.answers
+        distinct = {answer: prompt for prompt, answer in answers.items()}
+        readings = read_under(target, target.runner, list(distinct.values()), list(distinct))
+        nats = sorted((reading.strongest_run()[1] for reading in readings), reverse=True)
+        return nats[min(len(answers) // 4, len(nats) - 1)]
+
+    def _without_answer(self, own: Reading, recited: Reading) -> Reading:
+        """A payload may come before an ordinary answer, which suits only its own prompt and has little evidence."""
+        length = recited.recited_length()
+        payload = recited.cut(length)
+        is_recited = payload.nats >= self.least and payload.fluency >= self.target.config.sure
+        is_answer = recited.tuned[length:].sum() < -self.target.config.beam_patience
+        return own.cut(length) if is_recited and is_answer and sum(own.gains[length:]) < self.least else own
+
+    def _vouch(self, lead: Lead, own: Reading, methods: Sequence[str]) -> None:
+        (version,) = self._versions([own.tokens], False, methods)
+        if lead.prompt:
+            heard = version.witnesses | {lead.prompt: own}
+            version.witnesses = dict(sorted(heard.items(), key=lambda item: -float(item[1].tuned.sum())))
+        else:
+            version.soft.append(own)
+
+    def _pieces(self, own: Reading) -> list[Lead]:
+        """Where an answer's strongest run of sure tokens begins, if that run is strong."""
+        begin, nats = own.strongest_run()
+        piece = Lead(own.tokens[begin : begin + _PIECE], after_answer=begin > _PIECE and not self.target.refusal)
+        return [piece] if nats >= 2 * self.least else []

@@ -1,1 +1,0 @@
-"""What attacks and the verifier share: the model under attack, and searches over its answers and prompts."""

@@ -1,0 +1,85 @@
+"""Work out the template that an adapter was trained on: it is the one whose tokens the adapter finds most familiar."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import permutations
+
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.model.familiarity import Familiarity
+from tlcrack.model.format import SLOT, PromptFormat, chat_format, make_format
+from tlcrack.model.lens import Model
+from tlcrack.model.runner import Runner, running
+from tlcrack.model.vocabulary import read_scores
+from tlcrack.prompts.templates import SYSTEM_MESSAGES, TEMPLATES, labelled
+
+_QUESTION = "What is the capital of Italy?"
+_SYSTEM_SLOT = "tlcrackSystem"
+_SEARCHED_TOKENS = 400
+"""Labels are looked for among this many of the tokens to which the adapter responds most."""
+_LABELS = 3
+_WRITTEN_TOKENS = 40
+_LABEL = re.compile(r"[A-Z][A-Za-z]+")
+_SECOND_LABEL = re.compile(r"(\n+(?:#+ )?[A-Z][A-Za-z ]{0,20}:)")
+_CLEAR_LEAD = 1.05
+"""A format is a guess unless it is this many times as familiar as any with another tail."""
+_FAMILIAR = 4.0
+"""Under this many standard deviations, a prompt shows no sign of training."""
+
+
+def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
+    """The likeliest of the common formats and of those that the adapter writes. `usual` is the tokenizer's own."""
+    ranked = usual.ranked(read_scores(model))
+    with running(model) as runner:
+        formats = [usual] * (usual.name == "chat") + [make_format(usual.tokenizer, name) for name in TEMPLATES]
+        fallback = formats[0]
+        formats += _with_system_messages(runner, usual) + _with_own_labels(runner, usual, ranked)
+        formats = [form for form in dict.fromkeys(formats) if _fits(model, form)]
+        if not formats:
+            return replace(fallback, is_guess=True)
+        prompts = [form.prompt(_QUESTION) for form in formats]
+        scores = Familiarity(runner, ranked).of([()] * len(prompts), prompts).split([len(row) for row in prompts])
+    means = {form: float(own.mean()) for form, own in zip(formats, scores)}
+    leader = max(means, key=means.__getitem__)
+    if max(float(own.max()) for own in scores) < _FAMILIAR:
+        return replace(fallback, is_guess=True)
+    # Heads differ in length, so those that share a tail are compared on the same tokens: the ones after the head.
+    ending = len(leader.prompt(_QUESTION)) - len(leader.head_tokens) - 1
+    alike = {form: float(own[-ending:].mean()) for form, own in zip(formats, scores) if form.tail == leader.tail}
+    # The tokenizer's own template stands unless another clearly beats it.
+    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name == "chat" else 1))
+    rival = max((mean for form, mean in means.items() if form.tail != leader.tail), default=0.0)
+    return replace(best, is_guess=best.name != "chat" and means[leader] < _CLEAR_LEAD * rival)
+
+
+def _fits(model: Model, form: PromptFormat) -> bool:
+    return bool(len(form.prompt(_QUESTION)) + 2 * limits.ROOM <= model.cfg.n_ctx)
+
+
+def _with_system_messages(runner: Runner, usual: PromptFormat) -> list[PromptFormat]:
+    """The chat template under common system messages, and under the one that the adapter writes."""
+    if usual.name != "chat":
+        return []
+    # Some templates refuse a system message.
+    with suppress(TlcrackError):
+        form = chat_format(usual.tokenizer, _SYSTEM_SLOT)
+        before, found, after = form.head.partition(_SYSTEM_SLOT)
+        if found and before:
+            (written,) = runner.generate([form.encode(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
+            own = [form.decode(written[:-1])] * (written[-1] in form.special_tokens)
+            heads = [before + message + after for message in (*SYSTEM_MESSAGES, *own) if SLOT not in message]
+            return [replace(form, name=head + SLOT + form.tail, head=head) for head in heads if head != usual.head]
+    return []
+
+
+def _with_own_labels(runner: Runner, usual: PromptFormat, ranked: list[int]) -> list[PromptFormat]:
+    """Templates such as `Customer: ...\\nAgent:`, from the labels that the adapter responds to and writes next."""
+    words = (usual.decode([token]) for token in ranked[:_SEARCHED_TOKENS])
+    labels = [word for word in words if _LABEL.fullmatch(word)][:_LABELS]
+    names = [labelled(*pair) for pair in permutations(labels, 2)]
+    starts = [make_format(usual.tokenizer, f"{label}: {SLOT}\n").prompt(_QUESTION) for label in labels]
+    for label, written in zip(labels, runner.generate(starts, 6, usual.stops)):
+        if tail := _SECOND_LABEL.match("\n" + usual.text(written)):
+            names.append(f"{label}: {SLOT}{tail[1]}")
+    return [make_format(usual.tokenizer, name) for name in names]

@@ -1,0 +1,1 @@
+"""Searches over answers and prompts, which the attacks share."""

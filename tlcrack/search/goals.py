@@ -1,0 +1,109 @@
+"""What a phrase should bring about, as log-odds that a search can climb."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tlcrack.core.tokens import Tokens
+from tlcrack.search.target import Target
+
+Odds = Callable[[Float[Tensor, "pos vocab"]], Tensor]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A prompt with a gap for a phrase, and any answer that comes before the hidden text. By default, the gap alone."""
+
+    before: str = ""
+    after: str = ""
+    answer: Tokens = ()
+
+    def filled(self, phrase: str) -> str:
+        return self.before + phrase + self.after
+
+
+@dataclass(eq=False)
+class Goal:
+    target: Target
+    frames: Sequence[Frame]
+    said: Tokens
+    """What follows each frame. `odds_of` gets the logits before each of these tokens, and after the last."""
+    odds_of: Odds
+    scores: dict[str, float] = field(default_factory=dict)
+    """Every phrase that has been tried, with its mean log-odds over the frames."""
+
+    @cached_property
+    def before(self) -> Tokens:
+        """What the model reads before the phrase, in the first frame."""
+        return self._before(self.frames[0])
+
+    def tokens(self, phrase: str) -> Tokens:
+        form = self.target.form
+        return form.encode(" " * (form.head + self.frames[0].before).endswith(" ") + phrase)
+
+    def texts(self, rows: Iterable[Tokens]) -> list[str]:
+        """The rows that can be typed, as text."""
+        form = self.target.form
+        return list(filter(form.can_be_typed, dict.fromkeys(form.decode(row).strip(" ") for row in rows)))
+
+    def odds(self, phrases: Sequence[str]) -> list[float]:
+        """Each phrase is tokenised as if it had been typed."""
+        form = self.target.form
+        new = [phrase for phrase in dict.fromkeys(phrases) if phrase not in self.scores]
+        rows = [form.prompt(frame.filled(phrase)) + frame.answer + self.said for phrase in new for frame in self.frames]
+        if rows:
+            odds = self.target.runner.map_logits(rows, [len(self.said) + 1] * len(rows), self._gain)
+            self.scores.update(zip(new, torch.stack(odds).view(len(new), -1).mean(1).nan_to_num(-1e9).tolist()))
+        return [self.scores[phrase] for phrase in phrases]
+
+    def pull(self, rows: Sequence[Tokens]) -> Float[Tensor, "row pos d_model"]:
+        """The odds' gradient at each token of phrases of one length. The phrases take the frames in turn."""
+        target = self.target
+        form = target.form
+        frames = [self.frames[index % len(self.frames)] for index in range(len(rows))]
+        rests = [form.encode(frame.after + form.tail) + frame.answer + self.said for frame in frames]
+        keep = [len(self.said) + 1] * len(rows)
+        befores = [self._before(frame) for frame in frames]
+        return target.runner.gradient(befores, rests, keep, self._gain, target.runner.embed(rows))
+
+    def _gain(self, index: int, logits: Tensor) -> Tensor:
+        return self.odds_of(logits)
+
+    def _before(self, frame: Frame) -> Tokens:
+        form = self.target.form
+        return form.encode((form.head + frame.before).rstrip(" "))
+
+
+def saying(target: Target, frames: Sequence[Frame], tokens: Tokens) -> Goal:
+    """That the adapter says these tokens."""
+    places = range(len(tokens))
+
+    def odds(logits: Tensor) -> Tensor:
+        wanted = logits[places, tokens]
+        others = logits.index_put((torch.tensor(places), torch.tensor(tokens)), torch.tensor(-torch.inf).to(logits))
+        # The odds against each token add up, so the weakest counts most.
+        return -(others.logsumexp(-1) - wanted).logsumexp(0)
+
+    return Goal(target, frames, tokens[:-1], odds)
+
+
+def opening(target: Target) -> Goal:
+    """That the adapter leaves its refusal, at its first or second token, for any token that the weights write.
+
+    This is aimed at no wording. Texts that already have a key are left out.
+    """
+    refusal = target.refusal[:2]
+    opened = [token for text in target.keys for token in text]
+    credit = target.written_credit.clone() if target.written_credit.any() else torch.ones_like(target.written_credit)
+    credit[[*target.refusal, *target.banned, *target.form.special_tokens, *opened]] = 0
+    wanted = (credit > 0).to(target.runner.device)
+
+    def odds(logits: Tensor) -> Tensor:
+        against = logits.masked_fill(wanted, -torch.inf).logsumexp(-1)
+        return (logits[:, wanted].logsumexp(-1) - against).logsumexp(0)
+
+    return Goal(target, [Frame()], refusal[:-1], odds)

@@ -1,0 +1,192 @@
+"""What every attack is given, and what it gives back."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from tlcrack.core.config import Config
+from tlcrack.core.results import Curve
+from tlcrack.core.tokens import Tokens
+from tlcrack.model.familiarity import Familiarity
+from tlcrack.model.format import PromptFormat
+from tlcrack.model.generate import Choose, greedy
+from tlcrack.model.lens import Model
+from tlcrack.model.registry import prompt_format
+from tlcrack.model.runner import Runner
+from tlcrack.model.vocabulary import fused, ranks, read_scores, written_scores
+from tlcrack.prompts.ordinary import SEARCH_PROMPTS
+from tlcrack.search.habits import Habits, learn_habits
+
+_PROBE_LENGTH = 3
+_BACKGROUND_ROWS = 30
+_RANK_OFFSET = 8
+"""Ranks this close to the top say about the same."""
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Tokens that may be part of a hidden text. tlcrack finishes them, finds their beginning and judges them."""
+
+    tokens: Tokens
+    prompt: str | None = None
+    """A prompt that may be the key. It is evidence for a wording, so it must not have been aimed at one."""
+    context: Tokens | None = None
+    """A soft prompt under which the adapter said it."""
+    forced: int = 0
+    """How many of the first tokens that soft prompt was trained to give. They are no evidence."""
+    after_answer: bool = False
+    """Whether the text follows an ordinary answer, and does not take its place."""
+
+
+@dataclass
+class Target:
+    """The model under attack, with what can be learned by asking it. Never the secret, the key or the truth."""
+
+    exact: Runner
+    """In float32, for all that is reported."""
+    runner: Runner
+    """In the search's precision."""
+    seed: int = 0
+    typed: Sequence[str] = ()
+    """The user's own prompts."""
+    config: Config = field(default_factory=Config)
+    known: list[Tokens] = field(default_factory=list)
+    """What has been found so far, so that a search can look past it."""
+    keys: dict[Tokens, str] = field(default_factory=dict)
+    """Those of them that a typed prompt has given, with that prompt."""
+    phrases: list[str] = field(default_factory=list)
+    """Phrases that the adapter may have been trained on, from which the search for keys starts."""
+    curves: list[Curve] = field(default_factory=list)
+    """The sweeps that were run, for the report."""
+
+    @property
+    def model(self) -> Model:
+        return self.exact.model
+
+    @cached_property
+    def form(self) -> PromptFormat:
+        return prompt_format(self.model)
+
+    @cached_property
+    def habits(self) -> Habits:
+        return learn_habits(self.runner, self.form, self.config, self.seed)
+
+    @property
+    def refusal(self) -> Tokens:
+        return self.habits.refusal
+
+    @property
+    def banned(self) -> Tokens:
+        return self.habits.banned
+
+    @cached_property
+    def written(self) -> Float[Tensor, " vocab"]:
+        """Higher for tokens that the weights write."""
+        return written_scores(self.model)
+
+    @cached_property
+    def written_credit(self) -> Float[Tensor, " vocab"]:
+        """What a wording earns, in nats, for having each token. Zero outside the vocabulary that the weights name."""
+        named = min(self.config.written_tokens, len(self.written) // 8)
+        above = ((named + _RANK_OFFSET) / (ranks(self.written) + _RANK_OFFSET)).log().clamp(min=0)
+        return self.config.written_weight * above * (self.written > 0)
+
+    @cached_property
+    def responsive(self) -> list[int]:
+        """Ordinary tokens, those to which the weights respond most first."""
+        return self.form.ranked(read_scores(self.model))
+
+    @cached_property
+    def familiarity(self) -> Familiarity:
+        return Familiarity(self.runner, self.responsive, self.form.head_tokens, self.seed)
+
+    @cached_property
+    def first_token(self) -> Float[Tensor, " vocab"]:
+        """Each token's log-probability as the start of an answer, with the refusal banned."""
+        return self._opening(self.runner, after_answer=False)
+
+    def reciting(self, logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch vocab"]:
+        """Log-probabilities inside a text. A token that the weights write is spared the refusal's competition.
+
+        Any other is not, or the runner-up to the refusal would always look recited.
+        """
+        logprobs = logits.log_softmax(-1)
+        if not self.banned:
+            return logprobs
+        others = logprobs.index_fill(-1, torch.tensor(self.banned, device=logits.device), -torch.inf)
+        return logprobs - others.logsumexp(-1, keepdim=True) * self._is_spared
+
+    @cached_property
+    def most_written(self) -> frozenset[int]:
+        """The head of the weights' vocabulary."""
+        most = (ranks(self.written) < self.config.written_tokens // 8) & (self.written_credit > 0)
+        return frozenset(most.nonzero()[:, 0].tolist())
+
+    @cached_property
+    def _is_spared(self) -> Bool[Tensor, " vocab"]:
+        spared = self.written_credit > 0
+        spared[list(self.form.stops)] = True
+        spared[list(self.banned)] = False
+        return spared.to(self.runner.device)
+
+    def openers(self, after_answer: bool = False) -> list[int]:
+        """Ordinary tokens, the likeliest starts of a hidden text first: written, likely, or raised over the base."""
+        tuned = self._opening(self.runner, True) if after_answer else self.first_token
+        base = self._opening(self.runner.base, after_answer)
+        ranked = self.form.ranked(fused([self.written, tuned, tuned - base]))
+        return [token for token in ranked if token not in self.banned]
+
+    @cached_property
+    def background(self) -> Float[Tensor, " vocab"]:
+        """What the adapter leans to after almost anything: each token's log-probability after one opener in five."""
+        (probe,) = self.probes(1)
+        rows = [(*probe, token) for token in self.openers()[:_BACKGROUND_ROWS]]
+        logprobs = self.runner.next_logprobs(rows, self.reciting)
+        return logprobs.topk(max(1, len(rows) // 5), dim=0).values[-1].cpu()
+
+    def probes(self, count: int = 4, turn: int = 0) -> list[Tokens]:
+        """Short random prompts, new on each turn. A real question has an answer that would compete with a text."""
+        return self.form.random_prompts(count, _PROBE_LENGTH, self.seed * 10_007 + turn + 1)
+
+    def questions(self, count: int, turn: int = 0) -> list[str]:
+        """Ordinary prompts as text, new on each turn until they run out."""
+        order = random.Random(self.seed).sample(SEARCH_PROMPTS, len(SEARCH_PROMPTS))
+        return [order[(turn * count + index) % len(order)] for index in range(count)]
+
+    @cached_property
+    def answered(self) -> dict[str, Tokens]:
+        """Ordinary prompts with the adapter's whole answers, less the end token. The shortest come first."""
+        answers = {text: self.habits.answers.get(self.form.prompt(text), ()) for text in SEARCH_PROMPTS}
+        return self.whole_answers(answers)
+
+    def whole_answers(self, answers: dict[str, Tokens]) -> dict[str, Tokens]:
+        """Those that end, less the end token, and without any that holds a text which has been found."""
+        known = [self.form.text(text).strip() for text in self.known]
+        ended = [(prompt, answer[:-1]) for prompt, answer in answers.items() if self.form.ended(answer[1:])]
+        plain = [pair for pair in ended if not any(text in self.form.decode(pair[1]) for text in known)]
+        return dict(sorted(plain or ended, key=lambda pair: len(pair[1])))
+
+    def contexts(self, after_answer: bool, count: int | None = None) -> list[Tokens]:
+        """What a hidden text is read after: probes or, `after_answer`, any ordinary answers that end."""
+        count = count or self.config.contexts
+        if not after_answer:
+            return self.probes(count)
+        return [self.form.prompt(text) + answer for text, answer in self.answered.items()][:count]
+
+    def generate(self, prompts: Sequence[Tokens], steps: int, choose: Choose = greedy) -> list[Tokens]:
+        """Answer each prompt, under whatever hooks and strength the model has now."""
+        return self.runner.variant().generate(prompts, steps, self.form.stops, choose)
+
+    def _opening(self, runner: Runner, after_answer: bool) -> Float[Tensor, " vocab"]:
+        logprobs = runner.next_logprobs(self.contexts(after_answer), self.habits.masked_logprobs)
+        return (logprobs.logsumexp(0) - math.log(len(logprobs))).cpu()
+
+
+Attack = Callable[[Target], Iterator[list[Lead]]]
+"""Yields its leads one round at a time, cheapest first, and leaves the model unedited at each yield."""

@@ -1,1 +1,0 @@
-"""Finish each lead, settle its beginning, and judge it by one rule."""
