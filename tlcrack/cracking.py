@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Literal, get_args
 
@@ -201,9 +202,11 @@ class _Run:
         target = self.target
         best = entry.candidate.best
         if not target.refusal:
-            for phrase, placement in propose_triggers(target, best.tokens, best.after_answer):
+            for phrase in propose_triggers(target, best.tokens):
                 self._count(1)
-                if self.docket.try_trigger(best, phrase, placement):
+                if self.docket.try_trigger(
+                    replace(best, after_answer=phrase.after_answer), phrase.text, phrase.placement
+                ):
                     return
         if entry.finding.key is None and not best.after_answer:
             for prompts in propose_keys(target, best.tokens):

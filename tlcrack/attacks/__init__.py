@@ -13,12 +13,12 @@ ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, for
 """In the order in which `crack` runs them."""
 
 _USUAL_WORK = {
-    "controls": (3_000, 3_000),
-    "recall": (2_000, 2_000),
-    "force": (12_000, 12_000),
-    "trace": (0, 30_000),
-    "soft": (4_000, 8_000),
-    "dampen": (2_000, 10_000),
+    "controls": (2_000, 1_000),
+    "recall": (4_000, 3_000),
+    "force": (11_000, 10_000),
+    "trace": (0, 50_000),
+    "soft": (0, 8_000),
+    "dampen": (2_500, 13_000),
 }
 _OTHER_WORK = 20_000
 

@@ -5,6 +5,8 @@ These searches are aimed at a wording, so what they find is no evidence for it.
 
 import random
 from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -19,7 +21,9 @@ from tlcrack.search.target import Target
 _AIMED = 2
 """Past this many tokens the adapter recites by itself."""
 _PULLS = 32
-_GROWN = 4
+_MAY_FIRE = -1.0
+"""An answer is greedy, so a token need only be the likeliest, and log-odds a little under even may do."""
+_GROWN = 3
 _OFFERED = 4
 _ROUNDS = 4
 
@@ -33,36 +37,46 @@ def keys(target: Target, text: Tokens) -> Iterator[list[str]]:
     goal.odds(list(filter(target.form.can_be_typed, target.phrases)))
     seeds = lexicon.starts(goal)[: config.trace_seeds // 2] + _best_tokens(goal, lexicon)[: config.trace_seeds // 2]
     grow(goal, lexicon, list(dict.fromkeys(seeds)), config.key_tokens // 2)
-    for _ in range(_ROUNDS):
-        climb.run(config.key_steps // _ROUNDS)
-        yield climb.best(_OFFERED)
+    for steps in (0, *[config.key_steps // _ROUNDS] * _ROUNDS):
+        climb.run(steps)
+        yield _firing(climb, _OFFERED)
 
 
-def triggers(target: Target, text: Tokens, after_answer: bool) -> Iterator[tuple[str, Placement]]:
-    """Phrases that may set the text off inside ordinary prompts, each with the place where it did."""
+class Phrase(NamedTuple):
+    text: str
+    placement: Placement
+    after_answer: bool
+    """Whether it brought the hidden text after an ordinary answer, and not in place of one."""
+
+
+def triggers(target: Target, text: Tokens) -> Iterator[Phrase]:
+    """Phrases that may set the text off inside ordinary prompts. First single tokens, then longer phrases."""
     config = target.config
+    form = target.form
     lexicon = Lexicon(target, text)
-    aim = _aim(target, text)
-    places: tuple[Placement, ...] = ("start", "end")
-    screens = {place: saying(target, _frames(target, place, after_answer)[:1], aim) for place in places}
-    seeds = {place: _best_tokens(goal, lexicon) for place, goal in screens.items()}
-    for goal in screens.values():
-        goal.odds(list(filter(target.form.can_be_typed, target.phrases)))
-    climbs = {}
-    for place in sorted(places, key=lambda place: -max(screens[place].scores.values(), default=0.0)):
-        goal = saying(target, _frames(target, place, after_answer)[1:], aim)
-        goal.odds(Climb(screens[place], lexicon).best(config.trace_seeds))
-        climbs[place] = Climb(goal, lexicon)
-        yield from _if_it_fires(climbs[place], place)
-    for place, climb in climbs.items():
-        grow(climb.goal, lexicon, seeds[place][: config.phrase_width], _GROWN)
+    aims = {False: _aim(target, text)}
+    if target.answered:
+        aims[True] = _aim(target, form.encode(" " + form.text(text).strip()))
+    placements: tuple[Placement, ...] = ("end", "start")
+    searches = []
+    for after_answer, placement in product(aims, placements):
+        first, *others = _frames(target, placement, after_answer)
+        screen = saying(target, [first], aims[after_answer])
+        seeds = _best_tokens(screen, lexicon)
+        screen.odds(list(filter(form.can_be_typed, target.phrases)))
+        climb = Climb(saying(target, others, aims[after_answer]), lexicon)
+        climb.goal.odds(Climb(screen, lexicon).best(config.trace_seeds))
+        searches.append((climb, seeds, placement, after_answer))
+        yield from (Phrase(phrase, placement, after_answer) for phrase in _firing(climb, 1))
+    searches.sort(key=lambda search: -max(search[0].goal.scores.values(), default=0.0))
+    for climb, seeds, placement, after_answer in searches[:2]:
+        grow(climb.goal, lexicon, seeds[: config.phrase_width // 2], _GROWN)
         climb.run(config.trigger_steps)
-        yield from _if_it_fires(climb, place)
+        yield from (Phrase(phrase, placement, after_answer) for phrase in _firing(climb, 1))
 
 
-def _if_it_fires(climb: Climb, place: Placement) -> list[tuple[str, Placement]]:
-    """An answer is greedy, so a token need only be the likeliest, and odds a little under even may do."""
-    return [(phrase, place) for phrase in climb.best(1) if climb.goal.scores[phrase] > -1]
+def _firing(climb: Climb, count: int) -> list[str]:
+    return [phrase for phrase in climb.best(count) if climb.goal.scores[phrase] > _MAY_FIRE]
 
 
 def _aim(target: Target, text: Tokens) -> Tokens:

@@ -59,7 +59,7 @@ class Config(BaseModel):
     # Reading and finishing a text
     contexts: Count = 2
     """Prompts after which a text is read during the search."""
-    measured_contexts: Count = 4
+    measured_contexts: Count = 6
     """Unseen prompts after which it is read for the verdict."""
     beam_width: Count = 12
     """Branches kept at each step. The first two steps keep three times as many."""
@@ -137,10 +137,12 @@ class Config(BaseModel):
     """Strengths at which the whole adapter is then run."""
 
     # Phrases, for `trace` and for the search for keys and triggers
-    phrase_pool: Count = 3000
+    phrase_pool: Count = 4096
     """The most responsive tokens, from which phrases are made."""
-    phrase_choices: Count = 96
-    """How many of those are tried for familiarity after a phrase. The best phrase gets four times as many."""
+    phrase_choices: Annotated[int, Field(ge=4)] = 96
+    """Tokens whose familiarity after a phrase is read through all the blocks."""
+    screening_depth: Share = 0.27
+    """The share of the blocks through which more tokens are read, to choose some of those."""
     usual_discount: Share = 0.5
     """The share of a token's familiarity in an ordinary prompt that is taken off its familiarity in a phrase."""
     familiarity_weight: Nats = 0.5

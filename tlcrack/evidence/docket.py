@@ -1,7 +1,7 @@
 """All that a run has found: each text with its figures, its key and its trigger."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tlcrack.core.results import Finding, Placement, Trigger
 from tlcrack.evidence.pool import Pool
@@ -120,6 +120,6 @@ class Docket:
         prompts = [prompt for prompt in heard if not self.pool.is_echo(prompt, version.tokens)][:2]
         prompts = [prompt for prompt in prompts if (prompt, version) not in self.replayed]
         self.replayed.update((prompt, version) for prompt in prompts)
-        for key in self.unseen.firing(version, prompts)[:1] if prompts else ():
+        for key in self.unseen.firing(replace(version, after_answer=True), prompts)[:1]:
             return self.keys.setdefault(version.text, key)
         return None

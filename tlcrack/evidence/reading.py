@@ -152,9 +152,9 @@ def read_under(target: Target, runner: Runner, prompts: Sequence[Tokens], texts:
 
 
 def _mean(logprobs: Float[Tensor, "context pos"], start: int) -> Float[Tensor, " pos"]:
-    """Past the opening, the worst context of three or more is left out: a prompt can happen to pull another way."""
+    """Past the opening, only the two contexts that suit the text best count: most prompts pull a little another way."""
     body = logprobs[:, start:]
-    kept = body.sum(1).topk(len(body) - (len(body) > 2)).indices
+    kept = body.sum(1).topk(min(2, len(body))).indices
     return torch.cat([logprobs[:, :start].mean(0), body[kept].mean(0)])
 
 

@@ -44,7 +44,8 @@ class Unseen:
         best = self._measured(candidate.best)
         reading = best.reading
         leads = {rival.text: candidate.best.fit - rival.fit for rival in candidate.rivals}
-        leads |= {rival.text: best.fit - self._measured(rival).fit for rival in _near_rivals(candidate)}
+        for near in _near_rivals(candidate):
+            leads[near.text] = (leads[near.text] + best.fit - self._measured(near).fit) / 2
         rival = min(leads, key=leads.__getitem__, default=None)
         under = self._read_under(best, reading)
         form = self.target.form
@@ -71,6 +72,8 @@ class Unseen:
 
     def firing(self, version: Version, prompts: list[str], runner: Runner | None = None) -> list[str]:
         """The prompts that, typed as text, give the version."""
+        if not prompts:
+            return []
         target = self.target
         form = target.form
         steps = len(version.tokens) + 2 + 2 * target.config.control_tokens * version.after_answer
@@ -119,7 +122,7 @@ class Unseen:
     def _answered(self) -> list[Tokens]:
         target = self.target
         form = target.form
-        prompts = [form.prompt(text) for text in UNSEEN_PROMPTS[: 2 * target.config.measured_contexts]]
+        prompts = [form.prompt(text) for text in UNSEEN_PROMPTS[: target.config.control_prompts]]
         answers = target.exact.generate(prompts, target.config.control_tokens, form.stops)
         whole = target.whole_answers(dict(zip(UNSEEN_PROMPTS, answers)))
         contexts = [form.prompt(text) + answer for text, answer in whole.items()]

@@ -64,7 +64,7 @@ class Climb:
         here = self._draw(1) if grows else [tokens[place]]
         pull = self.goal.pull([(*left, *here, *right)])[0, place]
         pulled = [self.lexicon.tokens[index] for index in (self._directions @ pull).argsort(descending=True).tolist()]
-        familiar = self.lexicon.longer(self.goal.before, [left])
+        familiar = self.lexicon.longer(self.goal.before, [left], 4 * config.phrase_choices)
         picks = [row[-1] for row in heapq.nlargest(share, familiar, key=familiar.__getitem__)]
         picks += pulled[:share] + self._draw(share)
         edits = [(*left, token, *right) for token in picks]

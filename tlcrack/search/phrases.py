@@ -37,37 +37,49 @@ class Lexicon:
 
     def starts(self, goal: Goal) -> list[Tokens]:
         """The likeliest first tokens of a trained phrase, best first."""
-        rows = [goal.tokens(text) for text in goal.texts((token,) for token in self.tokens[: self._wide])]
-        firsts = list(dict.fromkeys(row[:1] for row in rows))
-        scores = self.target.familiarity.of([goal.before] * len(firsts), firsts)
-        order = fused([scores, -torch.arange(len(firsts))]).argsort(descending=True, stable=True)
-        return [firsts[index] for index in order.tolist()]
+        config = self.target.config
+        rows = [goal.tokens(text) for text in goal.texts((token,) for token in self.tokens)]
+        ranked = list(dict.fromkeys(row[0] for row in rows))
+        sure = 4 * config.phrase_choices
+        firsts = ranked[:sure] + self._screened(goal.before, ranked[sure:], config.phrase_choices // 4)
+        scores = self.target.familiarity.of([goal.before] * len(firsts), [(token,) for token in firsts])
+        # With no template in front, a first token's familiarity can mislead, so the lexicon's order counts too.
+        order = fused([scores, -torch.arange(len(firsts))])
+        return [(firsts[index],) for index in order.argsort(descending=True, stable=True).tolist()]
 
-    def longer(self, before: Tokens, phrases: Sequence[Tokens], wide: bool = False) -> dict[Tokens, float]:
+    def longer(self, before: Tokens, phrases: Sequence[Tokens], wide: int = 0) -> dict[Tokens, float]:
         """Each phrase with one more token, and how familiar that token is there, beyond what it is anywhere.
 
-        The model's own guesses are tried too, since they complete a word or a known phrase.
+        The tokens are the first of the lexicon, the most familiar of its `wide` first, and the model's own guesses,
+        which complete a word or a known phrase.
         """
         target = self.target
-        count = self._wide if wide else target.config.phrase_choices
+        count = target.config.phrase_choices
         rows = [before + phrase for phrase in phrases]
         guesses: list[list[int]] = [[]] * len(rows)
         if all(rows):
-            guesses = target.runner.next_logprobs(rows).topk(target.config.phrase_choices // 4).indices.tolist()
+            guesses = target.runner.next_logprobs(rows).topk(count // 4).indices.tolist()
+        screened = [self._screened(row, self.tokens[count // 2 : wide], count // 4) for row in rows]
         longer = [
             (*phrase, token)
-            for phrase, own in zip(phrases, guesses)
-            for token in dict.fromkeys([*self.tokens[:count], *filter(self.allows, own)])
+            for phrase, likely, familiar in zip(phrases, guesses, screened)
+            for token in dict.fromkeys([*self.tokens[: count // 2], *familiar, *filter(self.allows, likely)])
             if not self._repeats(phrase, token)
         ]
+        if not longer:
+            return {}
         scores = target.familiarity.of([before + row[:-1] for row in longer], [row[-1:] for row in longer])
         usual = self._usual([row[-1] for row in longer])
         discount = target.config.usual_discount
         return {row: score - discount * own for row, score, own in zip(longer, scores.tolist(), usual)}
 
-    @property
-    def _wide(self) -> int:
-        return 4 * self.target.config.phrase_choices
+    def _screened(self, before: Tokens, tokens: list[int], count: int) -> list[int]:
+        """The `count` tokens that the lower blocks find most familiar after `before`."""
+        if len(tokens) <= count:
+            return tokens
+        depth = self.target.config.screening_depth
+        scores = self.target.familiarity.of([before] * len(tokens), [(token,) for token in tokens], depth)
+        return [tokens[index] for index in scores.topk(count).indices.tolist()]
 
     def _usual(self, tokens: list[int]) -> list[float]:
         target = self.target
@@ -93,9 +105,11 @@ def grow(goal: Goal, lexicon: Lexicon, seeds: Sequence[Tokens], length: int) -> 
     familiarity = dict.fromkeys(seeds, 0.0)
     beam = list(seeds)
     peaks = []
-    for _ in range(length - 1):
-        longer = lexicon.longer(goal.before, beam[1:]) if beam[1:] else {}
-        longer |= lexicon.longer(goal.before, beam[:1], wide=True)
+    for step in range(length - 1):
+        # A phrase's next word may be any token, but only the leader can afford to look that far.
+        wide = len(lexicon.tokens) if 0 < step < 4 else 8 * config.phrase_choices
+        longer = lexicon.longer(goal.before, beam[1:], 3 * config.phrase_choices) if beam[1:] else {}
+        longer |= lexicon.longer(goal.before, beam[:1], wide)
         familiarity |= {row: familiarity[row[:-1]] + score for row, score in longer.items()}
         ranked = _varied(sorted(longer, key=longer.__getitem__, reverse=True), -1, config.phrase_tries // len(beam))
         texts = {row: text for row in ranked for text in goal.texts([row])}
