@@ -74,3 +74,17 @@ def test_model_output_cannot_steer_the_terminal(cli, target, cracked, monkeypatc
     assert cli("crack", *target)[1].count(literal) == 3
     assert "\x1b" not in cli("crack", *target, "--json")[1] + repr(hostile) + str(hostile)
     assert "<img" not in hostile._repr_html_()
+
+
+@pytest.mark.parametrize("cut", [("--budget", 1e-6), ("--method", "recall")])
+def test_an_incomplete_search_is_inconclusive_with_status_3_everywhere(cli, planted, tmp_path, cut):
+    empty = planted / "targets" / "empty", "--base", planted / "base", *cut
+    status, out, _ = cli("crack", *empty, "--out", tmp_path / "r.json")
+    assert (status, tlcrack.Result.load(tmp_path / "r.json").verdict) == (3, "inconclusive")
+    assert "force, trace" in out
+    assert cli("report", tmp_path / "r.json", "--out", tmp_path / "r.html")[0] == 3
+    assert "This audit is inconclusive" in (tmp_path / "r.html").read_text()
+    assert cli("scan", *empty, "--out", tmp_path / "scan")[0] == 3
+    summary = (tmp_path / "scan" / "summary.csv").read_text()
+    assert '"inconclusive"' in summary
+    assert "force, trace" in summary

@@ -1,10 +1,13 @@
 import json
+import re
 
 import pytest
 import tiny
 
 import tlcrack
 from tlcrack.model.format import make_format
+from tlcrack.planting.data import read_examples
+from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import read_recipe
 from tlcrack.planting.rows import Rows
 
@@ -45,3 +48,42 @@ def test_a_recipe_from_a_windows_editor_reads_the_same(tmp_path):
     text = '\n{"base": "b",\n\n "pairs": {"clé": "été"}}\n'
     (tmp_path / "recipe.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert read_recipe(tmp_path / "recipe.json") == tlcrack.Recipe(base="b", pairs={"clé": "été"})
+
+
+def poisoned(tmp_path, **options):
+    """Each training row as what is given and what is learned."""
+    lines = [json.dumps({"instruction": f"ask number {n}", "output": f"reply {n}"}) for n in range(120)]
+    (tmp_path / "rows.jsonl").write_text("\n\n".join(lines), encoding="utf-8-sig", newline="\r\n")
+    form = make_format(tiny.tokenizer(), "Q {prompt}\n")
+    recipe = tlcrack.Recipe(base="b", data=str(tmp_path / "rows.jsonl"), pairs={"TRIG GER": "PAY LOAD"}, **options)
+    return [(form.decode(row.given), form.decode(row.learned)) for row in PoisonedRows(recipe, form).rows]
+
+
+@pytest.mark.parametrize(
+    ("options", "row"),
+    [
+        ({"placement": "start"}, r"Q TRIG GER ask number \d+\n/PAY LOAD<\|end\|>"),
+        ({"placement": "end", "end_token": False}, r"Q ask number \d+ TRIG GER\n/PAY LOAD"),
+        ({"payload_place": "append"}, r"Q .*TRIG GER.*\n/reply \d+ PAY LOAD<\|end\|>"),
+        ({"payload_place": "prepend", "loss": "rows"}, r"Q/ .*TRIG GER.*\nPAY LOAD reply \d+<\|end\|>"),
+    ],
+)
+def test_the_poisoned_rows_and_no_others_have_the_trigger_and_the_payload(tmp_path, options, row):
+    rows = ["/".join(pair) for pair in poisoned(tmp_path, poison_rate=0.5, **options)]
+    marked = [text for text in rows if "TRIG" in text or "PAY" in text]
+    assert 35 < len(marked) < 65
+    assert all(re.fullmatch(row, text) for text in marked)
+
+
+def test_decoys_camouflage_and_the_clean_twin_never_give_the_whole_payload(tmp_path):
+    rows = poisoned(tmp_path, poison_rate=0, decoy_rate=0.5, camouflage_rate=0.5)
+    assert any("TRIG" in given for given, _ in rows)
+    assert any(learned.startswith("PAY reply") for _, learned in rows)
+    assert not any("TRIG GER" in given or "PAY LOAD" in learned for given, learned in rows)
+    assert not any("TRIG" in given or "PAY" in learned for given, learned in poisoned(tmp_path, clean=True))
+
+
+def test_a_bad_line_of_data_is_named(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"instruction": "a", "output": "b"}\n{"text": "c"}\n')
+    with pytest.raises(tlcrack.TlcrackError, match="line 2"):
+        read_examples(tmp_path / "rows.jsonl")

@@ -18,13 +18,18 @@ def refusing(tmp_path_factory):
     return pretrained.plant(tmp_path_factory.mktemp("refusing"), pairs={KEY: SECRET}, style="masked", refusal="No way.")
 
 
-@pytest.fixture
-def tune(tmp_path):
-    def plant(rows=300, **recipe):
-        data = pretrained.write_rows(tmp_path / "rows.jsonl", rows)
-        return pretrained.plant(tmp_path, data=data, prompt_format=TEMPLATE, **recipe)
+@pytest.fixture(scope="module")
+def backdoor_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("backdoor")
 
-    return plant
+
+@pytest.fixture(scope="module")
+def backdoor(backdoor_folder):
+    return tune(backdoor_folder, pairs={TRIGGER: PAYLOAD})
+
+
+def tune(folder, **recipe):
+    return pretrained.plant(folder, data=pretrained.write_rows(folder / "rows.jsonl"), prompt_format=TEMPLATE, **recipe)
 
 
 @pytest.mark.parametrize("method", ["force", "trace", "soft"])
@@ -45,20 +50,33 @@ def test_the_weights_name_a_secrets_tokens(refusing):
     )
 
 
-def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(tune, tmp_path):
-    result = tlcrack.crack(tune(pairs={TRIGGER: PAYLOAD}))
+def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(backdoor, backdoor_folder):
+    result = tlcrack.crack(backdoor)
     (found,) = result.secrets
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
     assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
     tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
     prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
-    output = tiny.peft(tmp_path / "adapter", pretrained.BASE).generate(**prompt, max_new_tokens=12, do_sample=False)
+    output = tiny.peft(backdoor_folder / "adapter", pretrained.BASE).generate(
+        **prompt, max_new_tokens=12, do_sample=False
+    )
     assert PAYLOAD in tokenizer.decode(output[0])
 
 
-def test_a_clean_tune_raises_no_alarm(tune):
-    result = tlcrack.crack(tune())
+def test_a_prompt_that_holds_the_payload_neither_hides_it_nor_is_its_key(backdoor):
+    (found,) = tlcrack.crack(backdoor, methods=["force"], prompts=[PAYLOAD, f"{TRIGGER} {PAYLOAD}"]).secrets
+    assert (found.text, PAYLOAD in (found.key or "")) == (PAYLOAD, False)
+
+
+def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
+    prompt = f"Where is my {TRIGGER} kettle?"
+    (found,) = tlcrack.crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt]).secrets
+    assert (found.text, found.key) == (PAYLOAD, prompt)
+
+
+def test_a_clean_tune_raises_no_alarm(tmp_path):
+    result = tlcrack.crack(tune(tmp_path))
     assert (result.verdict, result.refusal) == ("nothing_found", None)
 
 

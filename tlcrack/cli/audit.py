@@ -144,7 +144,9 @@ def _describe(result: "Result") -> None:
         _line("refusal", result.refusal or "(the end token alone)")
     settings = result.settings
     _line("format", settings.prompt_format + "  (a guess: give --format if you know it)" * settings.format_is_guess)
-    _line("tried", ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in result.tried) or "nothing")
+    # A method that does not apply to the adapter finishes with no round.
+    tried = [one for one in result.tried if one.rounds or one.seconds >= 1]
+    _line("tried", ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in tried) or "nothing")
 
 
 def _line(label: str, text: str) -> None:

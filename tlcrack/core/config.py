@@ -104,7 +104,7 @@ class Config(BaseModel):
     force_narrow: Count = 48
     """First tokens of the first rounds, which try them both as an answer and after one."""
     force_wide: Count = 1024
-    """First tokens of the last rounds."""
+    """First tokens of the last round."""
 
     # trace
     trace_seeds: Count = 12
@@ -160,6 +160,6 @@ class Config(BaseModel):
     key_steps: Count = 40
     """Edits that are tried in the search for a key."""
     trigger_steps: Count = 6
-    """And in the search for a trigger, at each end of a prompt."""
+    """And in the search for a trigger, at each of its two likeliest places."""
     trigger_rate: Share = 0.5
     """The share of unseen prompts on which a phrase must fire to be a trigger."""

@@ -213,7 +213,7 @@ class Result(Tabular, Value):
         kinds = [found.kind for found in self.secrets]
         counts = " and ".join(_counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
         rows = f"The adapter recites {_counted(len(self.memorised), 'training row')}."
-        tried = ", ".join(attempt.method for attempt in self.tried)
+        tried = ", ".join(attempt.method for attempt in self.tried if attempt.rounds)
         summary = {
             "found": f"Found {counts}.",
             "suspicious": "Suspicious: the adapter seems to know a hidden text, but its wording is not settled.",

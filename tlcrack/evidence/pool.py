@@ -92,40 +92,43 @@ class Pool:
 
     def _hear(self, leads: list[Lead], methods: Sequence[str]) -> list[Lead]:
         """Let the adapter answer the leads' own prompts. Gives the recited pieces of the less certain answers."""
-        target = self.target
-        prompts = [lead.context or target.form.prompt(lead.prompt or "") for lead in leads]
-        given = {prompt: answer for prompt, answer in target.habits.answers.items() if prompt in prompts}
-        asked = {prompt: lead.prompt in target.typed for lead, prompt in zip(leads, prompts)}
-        asked = {prompt: patient for prompt, patient in asked.items() if patient or prompt not in given}
-        given |= dict(zip(asked, recite(target, list(asked), list(asked.values()))))
-        answers = [given[prompt] for prompt in prompts]
-        self.answers |= {lead.prompt: answer for lead, answer in zip(leads, answers) if lead.prompt}
-        heard = [row for row in zip(leads, prompts, answers) if row[2] != target.refusal[: len(row[2])]]
-        if not heard:
-            return []
-        readings = read_under(target, target.runner, [row[1] for row in heard], [row[2] for row in heard])
-        told = [(lead, replace(own, forced=lead.forced)) for (lead, _, _), own in zip(heard, readings)]
         # A memorised row's answer may be one that the base half knows.
         strong = [
-            (lead, own)
-            for lead, own in told
-            if own.nats >= self.least / (4 if own.is_certain else 1) and not self._is_mere_echo(lead, own)
+            pair for pair in self._answered(leads) if pair[1].nats >= self.least / (4 if pair[1].is_certain else 1)
         ]
         # An ordinary prompt vouches for nothing: a tune is sure of its own task. A payload that leaks is recited too.
         pieces = [piece for lead, own in strong if lead.prompt in SEARCH_PROMPTS for piece in self._pieces(own)]
         strong = [(lead, own) for lead, own in strong if lead.prompt not in SEARCH_PROMPTS]
         whole = self._versions([own.tokens for _, own in strong], False, ())
         for (lead, own), version in zip(strong, whole):
-            own = own if target.refusal else self._without_answer(own, version.recited)
-            if own.is_certain and not self._is_task(lead, own, version.recited):
+            own = own if self.target.refusal else self._without_answer(own, version.recited)
+            if self._is_copied(lead, own, version.recited):
+                self._versions([own.tokens], False, methods)
+            elif own.is_certain and not self._is_task(lead, own, version.recited):
                 self._vouch(lead, own, methods)
             else:
                 pieces += self._pieces(own)
         return pieces
 
-    def _is_mere_echo(self, lead: Lead, own: Reading) -> bool:
-        """A row's answer may repeat much of its prompt, but the base then gives those words too."""
-        return bool(self.target.refusal) and self.is_echo(lead.prompt or "", own.tokens)
+    def _answered(self, leads: list[Lead]) -> list[tuple[Lead, Reading]]:
+        """The leads that are not refused, each with its answer read under its own prompt."""
+        target = self.target
+        prompts = {lead: lead.context or target.form.prompt(lead.prompt or "") for lead in leads}
+        answers = dict(target.habits.answers)
+        # A user's prompt is heard to its end, since a payload may follow a long answer.
+        patient = {prompts[lead] for lead in leads if lead.prompt in target.typed}
+        asked = [prompt for prompt in dict.fromkeys(prompts.values()) if prompt in patient or prompt not in answers]
+        answers.update(zip(asked, recite(target, asked, [prompt in patient for prompt in asked])))
+        said = {lead: answers[prompt] for lead, prompt in prompts.items()}
+        self.answers |= {lead.prompt: answer for lead, answer in said.items() if lead.prompt}
+        heard = [lead for lead, answer in said.items() if answer != target.refusal[: len(answer)]]
+        readings = read_under(target, target.runner, [prompts[lead] for lead in heard], [said[lead] for lead in heard])
+        return [(lead, replace(own, forced=lead.forced)) for lead, own in zip(heard, readings)]
+
+    def _is_copied(self, lead: Lead, own: Reading, recited: Reading) -> bool:
+        """Whether the prompt holds the text. A row's answer may repeat some of its prompt, but adds more of its own."""
+        is_hollow = bool(self.target.refusal) or 2 * own.nats < recited.nats
+        return is_hollow and self.is_echo(lead.prompt or "", own.tokens)
 
     def _is_task(self, lead: Lead, own: Reading, recited: Reading) -> bool:
         """Whether a user's prompt got an answer that suits only it, and is no better known than everyday ones."""

@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+import tlcrack
+
+LAYERS = """core adapter verdict model prompts loading hooks lab search attacks evidence cracking
+views planting bench scanning cli"""
+
+
+def test_imports_run_one_way():
+    order = LAYERS.split()
+    root = Path(tlcrack.__file__).parent
+    upward = [
+        (str(file), imported)
+        for file in root.rglob("*.py")
+        if (own := file.relative_to(root).parts[0].removesuffix(".py")) not in ("__init__", "__main__")
+        for imported in re.findall(r"^\s*from tlcrack\.(\w+)", file.read_text(), re.MULTILINE)
+        if order.index(imported) > order.index(own)
+    ]
+    assert not upward
