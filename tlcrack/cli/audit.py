@@ -20,8 +20,8 @@ INTERRUPTED = 130
 
 
 def demo(json: o.Json = False, report: o.Report = None) -> None:
-    """Crack the bundled adapter. Downloads its base, SmolLM-135M, once."""
-    crack(str(tlcrack.DEMO), json=json, report=report)
+    """Crack the bundled adapter with the two quickest methods. Downloads its base, SmolLM-135M, once."""
+    crack(str(tlcrack.DEMO), methods=["recall", "force"], json=json, report=report)
 
 
 def crack(
