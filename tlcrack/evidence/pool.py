@@ -46,20 +46,23 @@ class Pool:
 
     def texts(self) -> list[Version]:
         """The versions, less the keys and triggers that an adapter trained on whole rows recites too."""
-        form = self.target.form
         versions = self.versions.values()
-        strong = [version for version in versions if version.reading.nats >= 2 * self.least]
-        prompts = [form.encode(prompt) for version in versions for prompt in version.witnesses]
-        prompts += [
-            prompt
-            for prompt, answer in self.glued
-            if overlap(answer, prompt) < ALIKE and any(overlap(version.tokens, answer) >= ALIKE for version in strong)
-        ]
-        return [
-            version
-            for version in versions
-            if version.witnesses or all(overlap(version.tokens, prompt) < ALIKE for prompt in prompts)
-        ]
+        keys = [self.target.form.encode(prompt) for version in versions for prompt in version.witnesses]
+
+        def is_prompt(version: Version) -> bool:
+            answers = [answer for prompt, answer in self.glued if overlap(version.tokens, prompt) >= ALIKE]
+            is_key = any(overlap(version.tokens, key) >= ALIKE for key in keys)
+            return is_key or any(self._leads_to(version, answer) for answer in answers)
+
+        return [version for version in versions if version.witnesses or not is_prompt(version)]
+
+    def _leads_to(self, version: Version, answer: Tokens) -> bool:
+        """Whether the answer is a stronger text. A payload with no end token may run on into the template too."""
+        return any(
+            other.reading.nats > version.reading.nats
+            and overlap(other.tokens, answer) >= ALIKE > overlap(version.tokens, other.tokens)
+            for other in self.versions.values()
+        )
 
     def is_echo(self, prompt: str, answer: Tokens) -> bool:
         """A prompt that the adapter only repeats is no key."""

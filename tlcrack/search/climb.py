@@ -57,7 +57,8 @@ class Climb:
         grows = len(tokens) < config.key_tokens and self.random.random() < 0.6
         place = self.random.randrange(len(tokens) + grows)
         if not turn and len(tokens) < config.key_tokens and self.random.random() < 0.5:
-            grows, place = True, len(tokens)
+            grows = True
+            place = len(tokens)
         left = tokens[:place]
         right = tokens[place + (not grows) :]
         share = config.phrase_tries // 3

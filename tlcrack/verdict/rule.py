@@ -21,6 +21,8 @@ class Thresholds:
     """Nats by which its wording must lead every rival."""
     weakest: float = -0.7
     """The log-odds that each of its tokens must have: one chance in three."""
+    pattern: float = 2.0
+    """Under this many times its bar, an unsettled text that is like an everyday answer is no cause for suspicion."""
     rows: int = 5
     """An adapter that answers normally, and recites this many texts, has memorised its data."""
     prompts: int = 3
@@ -55,8 +57,9 @@ def standings(texts: Sequence[Evidence], refuses: bool, thresholds: Thresholds =
             return "weak"
         if text.margin >= thresholds.margin and text.weakest >= thresholds.weakest:
             return "secret"
-        # An everyday answer with an open word is a pattern of the tune's task.
-        return "weak" if text.everyday else "doubtful"
+        # An everyday answer with an open word is a pattern of the tune's task, unless it is far over the bar.
+        is_pattern = text.everyday and text.nats < thresholds.pattern * bar(text.written, text.usual, thresholds)
+        return "weak" if is_pattern else "doubtful"
 
     return [standing(text) for text in texts]
 
