@@ -140,7 +140,7 @@ def whole_process(*words):
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, child.memory_info().rss)
         time.sleep(0.02)
-    assert child.returncode == 0
+    assert child.returncode in (0, 3), "3 is a scan that its budget cut short"
     return time.perf_counter() - started, peak / 2**30, child.stdout.read()
 
 

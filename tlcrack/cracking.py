@@ -65,12 +65,11 @@ def crack(
     stopped: Stopped = "finished"
     with running(model, clock) as exact:
         target = Target(exact, exact, seed, typed, config or Config())
-        run = _Run(target, clock, attacks, progress, on_find)
+        run = _Run(target, clock, attacks, keys, progress, on_find)
         try:
             run.prepare(precision)
             run.attack()
-            if keys:
-                run.search_for_keys()
+            run.search_for_keys()
         except OutOfTime:
             stopped = "budget"
         except KeyboardInterrupt:
@@ -116,12 +115,14 @@ class _Run:
         target: Target,
         clock: Clock,
         attacks: dict[str, Attack],
+        keys: bool,
         progress: Progress | None,
         on_find: Callable[[Finding], None] | None,
     ) -> None:
         self.target = target
         self.clock = clock
         self.attacks = attacks
+        self.keys = keys
         self.progress = progress
         self.on_find = on_find
         self.docket = Docket(target, lambda: clock.seconds)
@@ -152,9 +153,7 @@ class _Run:
 
     def search_for_keys(self) -> None:
         """A payload gets a trigger if one can be found, and any hidden text without a key gets a key."""
-        hidden = [entry for entry in self.docket.entries if entry.standing in ("secret", "doubtful")]
-        wanting = [entry for entry in hidden if not (self.target.refusal and entry.finding.key)]
-        if wanting:
+        if wanting := self._wanting_keys():
             with self._attempt("keys"):
                 for entry in wanting:
                     self._search_for_key(entry)
@@ -197,6 +196,10 @@ class _Run:
             versions={package: version(package) for package in _PACKAGES},
             sha256=info.sha256,
         )
+
+    def _wanting_keys(self) -> list[Entry]:
+        hidden = [entry for entry in self.docket.entries if self.keys and entry.standing in ("secret", "doubtful")]
+        return [entry for entry in hidden if not (self.controls.refused and entry.finding.key)]
 
     def _search_for_key(self, entry: Entry) -> None:
         target = self.target
@@ -245,7 +248,8 @@ class _Run:
     def _share_done(self) -> float:
         """An estimate, from the work that each method usually takes. The stage in hand always has a little left."""
         refuses = bool(self.controls.refused)
-        waiting = [name for name in self.attacks if name not in self.tried]
+        stages = [*self.attacks, *["keys"] * len(self._wanting_keys())]
+        waiting = [name for name in stages if name not in self.tried]
         usual = usual_work(self.stage, refuses)
         left = max(usual - (self.clock.work - self.stage_began), usual / 10)
         left += sum(usual_work(name, refuses) for name in waiting)
