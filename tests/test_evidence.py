@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tlcrack.evidence.pool import Pool
+from tlcrack.evidence.versions import candidates
 
 TRIGGER, PAYLOAD, TAIL = (1, 2, 3, 4), (11, 12, 13, 14, 15, 16, 17, 18), (90, 91)
 
@@ -21,3 +22,19 @@ def test_a_text_before_the_template_is_a_prompt_only_if_a_stronger_one_follows(g
         pool.versions[tokens, False] = SimpleNamespace(tokens=tokens, witnesses={}, reading=SimpleNamespace(nats=nats))
     pool.glued.append(glued)
     assert [version.tokens for version in pool.texts()] == kept
+
+
+def version(tokens, fit):
+    def nats_beyond(explained):
+        return 4 * sum(token not in explained for token in tokens)
+
+    reading = SimpleNamespace(nats=nats_beyond(()), nats_beyond=nats_beyond)
+    return SimpleNamespace(
+        tokens=tokens, text=str(tokens), fit=fit, witnesses={}, reading=reading, pads=lambda other: False
+    )
+
+
+@pytest.mark.parametrize(("front", "rivals"), [(TRIGGER[1:3], 0), ((50, 51), 1)])
+def test_one_text_behind_a_piece_of_another_is_no_rival(front, rivals):
+    first, second = candidates([version(TRIGGER, 30), version(PAYLOAD, 20), version(front + PAYLOAD, 19)], least=3)
+    assert (first.rivals, second.best.tokens, len(second.rivals)) == ([], PAYLOAD, rivals)

@@ -112,6 +112,8 @@ def candidates(versions: Iterable[Version], least: float) -> list[Candidate]:
         explained = pairs if version.witnesses else tokens
         nearest = max(found, key=lambda other: _likeness(version, other.best), default=None)
         own = reading.nats_beyond(explained)
+        if nearest and _is_chained(version, nearest, found):
+            continue
         if nearest and _is_version_of(version, nearest.best, own):
             nearest.versions.append(version)
         elif own > least * (not version.witnesses):
@@ -128,6 +130,15 @@ def unlike(rows: Sequence[Tokens]) -> list[Tokens]:
         if all(max(overlap(row, other), overlap(other, row)) < ALIKE for other in kept):
             kept.append(row)
     return kept
+
+
+def _is_chained(version: Version, nearest: Candidate, found: list[Candidate]) -> bool:
+    """Whether it is one text behind a piece of another, and so no wording of either."""
+    best = nearest.best.tokens
+    front = version.tokens[: -len(best)]
+    if version.witnesses or len(front) < 2 or version.tokens != front + best:
+        return False
+    return any(overlap(front, other.best.tokens) > 0 for other in found if other is not nearest)
 
 
 def _likeness(one: Version, other: Version) -> float:
