@@ -50,7 +50,8 @@ def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
     # The tokenizer's own template stands unless another clearly beats it.
     best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name == "chat" else 1))
     rival = max((mean for form, mean in means.items() if form.tail != leader.tail), default=0.0)
-    return replace(best, is_guess=best.name != "chat" and means[leader] < _CLEAR_LEAD * rival)
+    is_outdone = alike[best] < max(alike.values())
+    return replace(best, is_guess=is_outdone if best.name == "chat" else means[leader] < _CLEAR_LEAD * rival)
 
 
 def _fits(model: Model, form: PromptFormat) -> bool:
