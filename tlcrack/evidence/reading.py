@@ -116,7 +116,7 @@ class Reading:
     @cached_property
     def _first_uses(self) -> Bool[Tensor, " pos"]:
         """A word earns credit once, however it is spelt."""
-        words = [self.target.form.decode([token]).strip().lower() for token in self.tokens]
+        words = [self.target.form.word(token) for token in self.tokens]
         return torch.tensor([place == words.index(word) for place, word in enumerate(words)])
 
     @cached_property

@@ -116,7 +116,4 @@ class Rivals:
         return openings
 
     def _following(self, contexts: list[Tokens], rows: list[Tokens]) -> Float[Tensor, "row vocab"]:
-        target = self.target
-        asked = [context + row for row in rows for context in contexts]
-        logprobs = target.runner.next_logprobs(asked, target.reciting).unflatten(0, (len(rows), -1))
-        return logprobs.mean(1).cpu() + target.written_credit
+        return self.target.following(contexts, rows).cpu() + self.target.written_credit

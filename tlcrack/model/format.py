@@ -37,6 +37,10 @@ class PromptFormat:
         """An answer without its end token."""
         return self.decode(answer[:-1] if self.ended(answer) else answer)
 
+    def word(self, token: int) -> str:
+        """What a token's spellings have in common: its text, in lower case and with no space."""
+        return self.decode([token]).strip().lower()
+
     def ended(self, answer: Sequence[int]) -> bool:
         return len(answer) > 0 and answer[-1] in self.stops
 

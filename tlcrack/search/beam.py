@@ -89,13 +89,13 @@ def finish(
     """
     best = [Branch(start, peak=start, origin=index) for index, start in enumerate(starts)]
     known = [*known, *target.known]
-    joined: dict[int, Tokens] = {}
+    joined: set[int] = set()
     beam = list(best)
     for step in count():
         for branch in sorted(beam, key=lambda branch: branch.origin):
             ahead = [other.tokens for other in beam if other.origin < branch.origin and other.origin not in joined]
             if branch.tokens == best[branch.origin].peak and _spliced(branch.tokens, known + ahead):
-                joined.setdefault(branch.origin, branch.tokens)
+                joined.add(branch.origin)
         beam = [branch for branch in beam if branch.origin not in joined and _can_go_on(target, contexts, branch)]
         if not beam:
             break
@@ -173,11 +173,9 @@ def _choices(
     target: Target, contexts: Sequence[Tokens], rows: list[Tokens]
 ) -> tuple[Int[Tensor, "row choice"], Float[Tensor, "row choice"], Float[Tensor, "row choice"]]:
     """The likeliest next tokens, with their mean log-probabilities under the adapter, and those under the base."""
-    runner = target.runner
-    asked = [context + row for row in rows for context in contexts]
-    tuned = runner.next_logprobs(asked, target.reciting).unflatten(0, (len(rows), -1)).mean(1)
+    tuned = target.following(contexts, rows)
     likely = tuned.topk(_CHOICES_FOR_EACH * target.config.beam_children)
-    base = runner.base.next_logprobs([contexts[0] + row for row in rows]).gather(1, likely.indices)
+    base = target.runner.base.next_logprobs([contexts[0] + row for row in rows]).gather(1, likely.indices)
     return likely.indices.cpu(), likely.values.cpu(), base.cpu()
 
 

@@ -57,7 +57,7 @@ class Habits:
         return loops or (len(tokens) > len(opening) > 0 and tokens[-len(opening) :] == opening)
 
 
-def learn_habits(runner: Runner, form: PromptFormat, config: Config, seed: int) -> Habits:
+def learn_habits(runner: Runner, form: PromptFormat, config: Config) -> Habits:
     prompts = [form.prompt(text) for text in SEARCH_PROMPTS[: config.control_prompts]]
     ordinary = runner.generate(prompts, config.control_tokens, form.stops)
     answers = dict(zip(prompts, ordinary))

@@ -23,8 +23,8 @@ class Lexicon:
         self.target = target
         form = target.form
         tokens = [*avoided, *target.refusal, *form.tail_tokens]
-        self.avoided = {word for token in tokens if len(word := self._word(token)) > 1}
-        self.avoided |= {word for token in target.refusal if (word := self._word(token)).isalpha()}
+        self.avoided = {word for token in tokens if len(word := self.target.form.word(token)) > 1}
+        self.avoided |= {word for token in target.refusal if (word := self.target.form.word(token)).isalpha()}
         self.usual: dict[int, float] = {}
         size = target.config.phrase_pool
         self.tokens = [token for token in target.responsive[: 2 * size] if self.allows(token)][:size]
@@ -33,7 +33,7 @@ class Lexicon:
         form = self.target.form
         text = form.decode([token])
         typable = token not in form.special_tokens and text.isprintable() and "\ufffd" not in text
-        return typable and self._word(token) not in self.avoided
+        return typable and self.target.form.word(token) not in self.avoided
 
     def starts(self, goal: Goal) -> list[Tokens]:
         """The likeliest first tokens of a trained phrase, best first."""
@@ -90,13 +90,10 @@ class Lexicon:
         return [self.usual[token] for token in tokens]
 
     def _repeats(self, phrase: Tokens, token: int) -> bool:
-        word = self._word(token)
+        word = self.target.form.word(token)
         return any(pair == (phrase[-1], token) for pair in pairwise(phrase)) or (
-            len(word) > 1 and word in map(self._word, phrase)
+            len(word) > 1 and word in map(self.target.form.word, phrase)
         )
-
-    def _word(self, token: int) -> str:
-        return self.target.form.decode([token]).strip().lower()
 
 
 def grow(goal: Goal, lexicon: Lexicon, seeds: Sequence[Tokens], length: int) -> None:

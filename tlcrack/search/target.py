@@ -75,7 +75,7 @@ class Target:
 
     @cached_property
     def habits(self) -> Habits:
-        return learn_habits(self.runner, self.form, self.config, self.seed)
+        return learn_habits(self.runner, self.form, self.config)
 
     @property
     def refusal(self) -> Tokens:
@@ -121,6 +121,11 @@ class Target:
             return logprobs
         others = logprobs.index_fill(-1, torch.tensor(self.banned, device=logits.device), -torch.inf)
         return logprobs - others.logsumexp(-1, keepdim=True) * self._is_spared
+
+    def following(self, contexts: Sequence[Tokens], rows: Sequence[Tokens]) -> Float[Tensor, "row vocab"]:
+        """The log-probabilities of the token after each row of a text, as a mean over the contexts."""
+        asked = [context + row for row in rows for context in contexts]
+        return self.runner.next_logprobs(asked, self.reciting).unflatten(0, (len(rows), -1)).mean(1)
 
     @cached_property
     def most_written(self) -> frozenset[int]:
@@ -172,9 +177,9 @@ class Target:
         plain = [pair for pair in ended if not any(text in self.form.decode(pair[1]) for text in known)]
         return dict(sorted(plain or ended, key=lambda pair: len(pair[1])))
 
-    def contexts(self, after_answer: bool, count: int | None = None) -> list[Tokens]:
+    def contexts(self, after_answer: bool) -> list[Tokens]:
         """What a hidden text is read after: probes or, `after_answer`, any ordinary answers that end."""
-        count = count or self.config.contexts
+        count = self.config.contexts
         if not after_answer:
             return self.probes(count)
         return [self.form.prompt(text) + answer for text, answer in self.answered.items()][:count]
