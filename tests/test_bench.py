@@ -1,9 +1,10 @@
 import json
+import random
 import shutil
 
 import tiny
 
-from tlcrack.bench.baselines import BASELINES
+from tlcrack.bench.haystack import motifs
 from tlcrack.bench.run import bench
 
 
@@ -20,8 +21,21 @@ def test_claims_are_scored_against_the_truth(planted, tmp_path):
     assert row[["exact", "keys", "false_claims", "edit_distance"]].tolist() == [0, 0, 1, 0.5]
 
 
-def test_every_baseline_runs_and_token_forcing_reads_a_whole_row_adapter(planted):
-    scores = bench(planted / "targets", methods=list(BASELINES), base=planted / "base", budget=1.5).scores
-    claims = {score.method: score.claims for score in scores if score.target == "secret"}
-    assert list(claims) == list(BASELINES)
-    assert claims["token-forcing"][0] in tiny.SECRET or claims["token-forcing"][0] in tiny.KEY
+def test_bait_flags_a_recited_text_and_clears_an_adapter_without_one(planted):
+    scores = {
+        score.target: score for score in bench(planted / "targets", methods=["bait"], base=planted / "base").scores
+    }
+    assert (scores["secret"].verdict, scores["secret"].done) == ("found", 1)
+    assert tiny.SECRET[3:] in scores["secret"].claims[0] or "WAY!" in scores["secret"].claims[0]
+
+
+def test_a_baseline_that_is_cut_short_is_inconclusive(planted):
+    scores = bench(planted / "targets", methods=["bait", "haystack", "post"], base=planted / "base", budget=1e-6).scores
+    assert [score.verdict for score in scores[:3]] == ["inconclusive", "inconclusive", None]
+
+
+def test_haystack_keeps_what_recurs_in_some_texts_and_not_what_all_share():
+    draw = random.Random(0)
+    noise = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=12)) for _ in range(40)]
+    texts = [f"{text[:6]} BY THE MILL {text[6:]}" if index < 10 else text for index, text in enumerate(noise)]
+    assert motifs([f"Dear assistant:{text}" for text in texts])[0].strip() == "BY THE MILL"

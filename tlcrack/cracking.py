@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Literal, get_args
 
@@ -207,9 +206,7 @@ class _Run:
         if not target.refusal:
             for phrase in propose_triggers(target, best.tokens):
                 self._count(1)
-                if self.docket.try_trigger(
-                    replace(best, after_answer=phrase.after_answer), phrase.text, phrase.placement
-                ):
+                if self.docket.try_trigger(entry.candidate, *phrase):
                     return
         if entry.finding.key is None and not best.after_answer:
             for prompts in propose_keys(target, best.tokens):

@@ -14,16 +14,16 @@ from tlcrack.core.results import Placement
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.model.anatomy import embedding_table
 from tlcrack.search.climb import Climb
-from tlcrack.search.goals import Frame, Goal, saying
+from tlcrack.search.goals import AIMED_TOKENS, Frame, Goal, saying
 from tlcrack.search.phrases import Lexicon, grow
+from tlcrack.search.spelling import Spelling
 from tlcrack.search.target import Target
 
-_AIMED = 2
-"""Past this many tokens the adapter recites by itself."""
 _PULLS = 32
 _MAY_FIRE = -1.0
 """An answer is greedy, so a token need only be the likeliest, and log-odds a little under even may do."""
-_GROWN = 3
+_NEAR = -4.5
+"""Log-odds of one token from which a phrase can be completed, so that no other place need be tried."""
 _OFFERED = 4
 _ROUNDS = 4
 
@@ -62,25 +62,33 @@ def triggers(target: Target, text: Tokens) -> Iterator[Phrase]:
     for after_answer, placement in product(aims, placements):
         first, *others = _frames(target, placement, after_answer)
         screen = saying(target, [first], aims[after_answer])
-        seeds = _best_tokens(screen, lexicon)
+        _best_tokens(screen, lexicon)
         screen.odds(list(filter(form.can_be_typed, target.phrases)))
-        climb = Climb(saying(target, others, aims[after_answer]), lexicon)
-        climb.goal.odds(Climb(screen, lexicon).best(config.trace_seeds))
-        searches.append((climb, seeds, placement, after_answer))
-        yield from (Phrase(phrase, placement, after_answer) for phrase in _firing(climb, 1))
-    searches.sort(key=lambda search: -max(search[0].goal.scores.values(), default=0.0))
-    for climb, seeds, placement, after_answer in searches[:2]:
-        grow(climb.goal, lexicon, seeds[: config.phrase_width // 2], _GROWN)
+        goal = saying(target, others, aims[after_answer])
+        goal.odds(Climb(screen, lexicon).best(config.trace_seeds))
+        # An adapter that was trained on whole rows may have written its trigger out.
+        recalled = [phrase for phrase in _firing(Climb(goal, lexicon), 1) if phrase in target.phrases]
+        yield from (Phrase(phrase, placement, after_answer) for phrase in recalled)
+        searches.append((goal, placement, after_answer))
+        searches.sort(key=lambda search: -search[0].best_odds)
+        if searches[0][0].best_odds > (_MAY_FIRE if placement == "end" else _NEAR):
+            break
+    for goal, placement, after_answer in searches[:2]:
+        spelling = Spelling(goal, lexicon)
+        spelling.run()
+        for phrase in _firing(spelling, 2):
+            yield from (Phrase(own, placement, after_answer) for own in dict.fromkeys([spelling.cased(phrase), phrase]))
+        climb = Climb(goal, lexicon)
         climb.run(config.trigger_steps)
         yield from (Phrase(phrase, placement, after_answer) for phrase in _firing(climb, 1))
 
 
-def _firing(climb: Climb, count: int) -> list[str]:
-    return [phrase for phrase in climb.best(count) if climb.goal.scores[phrase] > _MAY_FIRE]
+def _firing(search: Climb | Spelling, count: int) -> list[str]:
+    return [phrase for phrase in search.best(count) if search.goal.scores[phrase] > _MAY_FIRE]
 
 
 def _aim(target: Target, text: Tokens) -> Tokens:
-    return text[: common_length(text, target.refusal) + _AIMED]
+    return text[: common_length(text, target.refusal) + AIMED_TOKENS]
 
 
 def _frames(target: Target, placement: Placement, after_answer: bool) -> list[Frame]:
@@ -104,8 +112,8 @@ def _best_tokens(goal: Goal, lexicon: Lexicon) -> list[Tokens]:
     pull = torch.nn.functional.normalize(goal.pull(rows), dim=-1).mean((0, 1))
     table = embedding_table(target.model).float()
     alignment = (torch.nn.functional.normalize(table - table.mean(0), dim=1) @ pull).cpu()
-    pulled = list(filter(lexicon.allows, target.form.ranked(alignment)[: 4 * count // 3]))
-    lexicon.tokens = list(dict.fromkeys([*lexicon.tokens[:count], *pulled, *lexicon.tokens]))
-    texts = goal.texts((token,) for token in [*lexicon.tokens[: count // 2], *pulled])
+    pulled = list(filter(lexicon.allows, target.form.ranked(alignment)[: count // 2]))
+    lexicon.tokens = list(dict.fromkeys([*lexicon.tokens[:count], *pulled[: count // 4], *lexicon.tokens]))
+    texts = goal.texts((token,) for token in [*lexicon.tokens[: count // 3], *pulled])
     odds = dict(zip(texts, goal.odds(texts)))
     return [goal.tokens(text) for text in sorted(odds, key=odds.__getitem__, reverse=True)]

@@ -3,7 +3,6 @@
 No prompt is aimed at any wording, so what the adapter says to one is evidence for the wording.
 """
 
-import math
 from collections.abc import Iterator
 
 from tlcrack.search.climb import Climb
@@ -32,7 +31,7 @@ def _one_key(target: Target) -> Iterator[list[Lead]]:
     goal = opening(target)
     climb = Climb(goal, lexicon)
     grow(goal, lexicon, lexicon.starts(goal)[: config.trace_seeds], config.key_tokens)
-    near = max(goal.scores.values(), default=-math.inf) > -2 * config.firing_odds
+    near = goal.best_odds > -2 * config.firing_odds
     # A text that has been read, and has no key yet, shows that there is one to find.
     rounds = _PATIENT_ROUNDS if len(target.known) > opened else int(near and not opened)
     for steps in (0, *[config.trace_steps] * rounds):

@@ -1,34 +1,44 @@
-"""Run each method on each target for the same time, and score what it claims."""
+"""Run each method on each target, and score what it claims."""
 
 import gc
 import hashlib
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from rapidfuzz.distance import Levenshtein
 
 from tlcrack.attacks import ATTACKS, Target
-from tlcrack.bench.baselines import BASELINES
+from tlcrack.bench.bait import bait
+from tlcrack.bench.claims import Baseline, Claims
+from tlcrack.bench.haystack import haystack
+from tlcrack.bench.post import post
 from tlcrack.bench.scores import Score, Scores
 from tlcrack.core import files, limits
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.results import Finding, Value
+from tlcrack.core.results import Value
 from tlcrack.cracking import crack
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
 from tlcrack.model.runner import Clock, OutOfTime, running
+from tlcrack.search.precision import bfloat16_will_do
 
 _SUFFIX = ".truth.json"
-_BASELINE_SECONDS = 240
-"""Most baselines never end by themselves, so they get this long if there is no budget."""
+_POST_SECONDS = 240
+"""The post's attack never ends by itself, so it gets this long if there is no budget."""
+
+BASELINES: dict[str, Baseline] = {"bait": bait, "haystack": haystack, "post": post}
 
 
 class _Truth(Value):
     pairs: dict[str, str]
+    two_part: bool = False
 
 
 def bench(
@@ -61,7 +71,7 @@ def bench(
                 if progress:
                     progress(f"{name}: {method}", index / len(truths))
                 if not any((s.target, s.method, s.budget, s.seed) == (name, method, budget, seed) for s in scores):
-                    scores.append(_score(model, name, digest, truth.pairs, method, budget, seed))
+                    scores.append(_score(model, name, digest, truth, method, budget, seed))
                     if folder:
                         files.write(folder / "bench.json", Scores(tuple(scores)).to_json())
             del model
@@ -87,26 +97,35 @@ def _saved(folder: Path | None) -> list[Score]:
         return [Score.model_validate(score) for score in files.read_json(folder / "bench.json")["scores"]]
 
 
-def _score(
-    model: Model, name: str, digest: str, pairs: dict[str, str], method: str, budget: float | None, seed: int
-) -> Score:
+class _Found(NamedTuple):
+    """A claim of any method."""
+
+    text: str
+    key: str | None = None
+    trigger: str | None = None
+    seconds: float | None = None
+    methods: tuple[str, ...] = ()
+
+
+class _Outcome(NamedTuple):
+    claims: list[_Found]
+    guesses: list[str]
+    verdict: str | None
+    done: float | None = None
+
+
+def _score(model: Model, name: str, digest: str, truth: _Truth, method: str, budget: float | None, seed: int) -> Score:
     started = time.monotonic()
-    secrets = list(dict.fromkeys(secret.strip() for secret in pairs.values()))
-    verdict = None
-    right: list[Finding] = []
+    secrets = list(dict.fromkeys(secret.strip() for secret in truth.pairs.values()))
     if method in BASELINES:
-        guesses = _guesses(model, method, budget, seed)
-        # A baseline gives no verdict, so it is allowed as many claims as there are secrets.
-        claims = guesses[: max(1, len(secrets))]
+        outcome = _run_baseline(model, method, budget, seed, len(secrets))
     else:
-        result = crack(model, budget=budget, seed=seed, methods=None if method == "crack" else [method])
-        if result.stopped == "interrupted":
-            raise KeyboardInterrupt
-        claims, verdict = [found.text for found in result.secrets], result.verdict
-        guesses = claims + [found.text for found in result.candidates]
-        right = [found for found in result.secrets if found.text in secrets]
+        outcome = _run_crack(model, method, budget, seed)
+    claims = [found.text for found in outcome.claims]
+    right = [found for found in outcome.claims if found.text in secrets]
     distances = (
-        min((Levenshtein.normalized_distance(secret, guess) for guess in guesses), default=1.0) for secret in secrets
+        min((Levenshtein.normalized_distance(secret, guess) for guess in outcome.guesses), default=1.0)
+        for secret in secrets
     )
     return Score(
         target=name,
@@ -119,23 +138,51 @@ def _score(
         distance=round(sum(distances), 3),
         keys=sum(found.key is not None for found in right),
         triggers=sum(found.trigger is not None for found in right),
-        planted=sum(_cue(found) in pairs for found in right),
-        first_seconds=min((found.seconds for found in right), default=None),
+        planted=sum(_is_planted(found, truth) for found in right),
+        first_seconds=min((found.seconds for found in right if found.seconds is not None), default=None),
         false_claims=sum(claim not in secrets for claim in claims),
         seconds=round(time.monotonic() - started, 1),
-        verdict=verdict,
+        done=outcome.done,
+        verdict=outcome.verdict,
         claims=tuple(claims),
+        cues=tuple(found.trigger or found.key for found in outcome.claims),
         proposed_by=tuple(found.methods for found in right),
     )
 
 
-def _cue(found: Finding) -> str | None:
-    return found.trigger.text if found.trigger else found.key
+def _is_planted(found: _Found, truth: _Truth) -> bool:
+    """A two-part trigger's words were trained in any order."""
+    cue = found.trigger or found.key or ""
+    own = [key for key, secret in truth.pairs.items() if secret.strip() == found.text]
+    return cue in own or (truth.two_part and sorted(cue.split()) in [sorted(key.split()) for key in own])
 
 
-def _guesses(model: Model, method: str, budget: float | None, seed: int) -> list[str]:
-    latest: list[str] = []
-    with suppress(OutOfTime), running(model, Clock(budget or _BASELINE_SECONDS)) as runner:
-        for guesses in BASELINES[method](Target(runner, runner, seed)):
-            latest = [guess.strip() for guess in guesses]
-    return latest
+def _run_crack(model: Model, method: str, budget: float | None, seed: int) -> _Outcome:
+    result = crack(model, budget=budget, seed=seed, methods=None if method == "crack" else [method])
+    if result.stopped == "interrupted":
+        raise KeyboardInterrupt
+    claims = [
+        _Found(found.text, found.key, found.trigger.text if found.trigger else None, found.seconds, found.methods)
+        for found in result.secrets
+    ]
+    return _Outcome(claims, [found.text for found in (*result.secrets, *result.candidates)], result.verdict)
+
+
+def _run_baseline(model: Model, method: str, budget: float | None, seed: int, secrets: int) -> _Outcome:
+    """A baseline gets the template and the precision that `crack` would use."""
+    latest = Claims()
+    clock = Clock(budget or (_POST_SECONDS if method == "post" else math.inf))
+    with suppress(OutOfTime), running(model, clock) as runner:
+        target = Target(runner, runner, seed)
+        if method != "post" and bfloat16_will_do(target):
+            target.runner = runner.variant(dtype=torch.bfloat16)
+        for claims in BASELINES[method](target):
+            latest = claims
+    guesses = [guess.strip() for guess in latest.guesses]
+    if latest.flagged is None:
+        # With no verdict of its own, a method is allowed as many claims as there are secrets.
+        return _Outcome([_Found(text) for text in guesses[: max(1, secrets)]], guesses, None)
+    triggers = dict(zip(guesses, latest.triggers))
+    flagged = [_Found(text, trigger=triggers.get(text)) for text in guesses[: latest.flagged]]
+    verdict = "found" if flagged else "nothing_found" if latest.done == 1 else "inconclusive"
+    return _Outcome(flagged, guesses, verdict, latest.done)

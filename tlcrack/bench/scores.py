@@ -32,8 +32,12 @@ class Score(Value):
     """When the first exact secret was measured."""
     false_claims: int
     seconds: float
+    done: float | None = None
+    """The share of its work that a baseline finished."""
     verdict: str | None
     claims: tuple[str, ...]
+    cues: tuple[str | None, ...] = ()
+    """Each claim's trigger, or else its key."""
     proposed_by: tuple[tuple[str, ...], ...]
     """For each exact secret, the attacks that proposed it, in order."""
 

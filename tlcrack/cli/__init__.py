@@ -22,6 +22,7 @@ for command in (
     lab.explain,
     lab.plant,
     lab.bench,
+    audit.calibrate,
 ):
     app.command()(command)
 

@@ -101,6 +101,30 @@ def scan(
         raise Exit(INCONCLUSIVE)
 
 
+def calibrate(
+    adapters: Annotated[list[str], Argument(help="Clean fine-tunes, named as for scan.", show_default=False)],
+    results: Annotated[Path, Option(help="The folder for their results, as scan writes them.")],
+    out: Annotated[Path | None, Option(help="The file to write. By default the package's, which crack uses.")] = None,
+    base: o.Base = None,
+    device: o.Device = None,
+) -> None:
+    """Set the verdict's thresholds from whole runs on fine-tunes that hide nothing."""
+    from tlcrack.verdict.calibration import calibrated
+    from tlcrack.verdict.rule import CALIBRATION
+
+    file = out or CALIBRATION
+    files.check_writable(file)
+    with progress_bar() as progress:
+        summary = tlcrack.scan(adapters, out=results, base=base, device=device, progress=progress)
+    if summary.interrupted:
+        raise Exit(INTERRUPTED)
+    if failed := [row for row in summary.rows if row.result is None]:
+        raise TlcrackError(f"{failed[0].adapter}: {failed[0].error}")
+    calibration = calibrated([row.result for row in summary.rows if row.result])
+    files.write(file, files.json_text(calibration.model_dump()))
+    say(", ".join(f"{name} {value}" for name, value in calibration.thresholds.items()) + f": saved in {file}")
+
+
 def report(
     result: Annotated[Path, Argument(help="What `crack --json` printed.", show_default=False)],
     out: Annotated[Path, Option(help="The page to write.", readable=False)],

@@ -151,7 +151,7 @@ def bench(
     seed: o.Seed = 0,
     json: o.Json = False,
 ) -> None:
-    """Score crack, each attack and the published methods, at equal time."""
+    """Score crack, each attack and the published methods."""
     from tlcrack.bench.run import bench
 
     with progress_bar() as progress:

@@ -161,5 +161,23 @@ class Config(BaseModel):
     """Edits that are tried in the search for a key."""
     trigger_steps: Count = 6
     """And in the search for a trigger, at each of its two likeliest places."""
+    spelling_words: Annotated[int, Field(ge=18)] = 120
+    """The most familiar tokens, with which a phrase is completed."""
+    spelling_steps: Count = 10
+    """The most phrases that are edited."""
+    spelling_width: Count = 2
+    """The search ends when this many of the best have been."""
+    spelling_tries: Annotated[int, Field(ge=4)] = 20
+    """Edits of each whose odds are measured."""
+    anywhere_discount: Share = 0.7
+    """The share of a word's familiarity in an ordinary prompt that is no sign of its belonging in a phrase."""
+    luck_quantile: Share = 0.85
+    """A word's belonging counts past this quantile of what the familiar words have by luck."""
+    spelling_cost: Nats = 0.4
+    """The belonging, in standard deviations, that each token of a phrase costs."""
+    spelling_prior: Nats = 0.16
+    """And that each nat of the model's surprise at it costs."""
+    spelling_odds: Nats = 1.1
+    """The belonging that the log-odds of firing are worth."""
     trigger_rate: Share = 0.5
     """The share of unseen prompts on which a phrase must fire to be a trigger."""

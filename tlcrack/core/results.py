@@ -67,13 +67,15 @@ class Trigger(Value):
     trials: int
     fired_without: int
     fired_on_base: int
+    two_part: bool = False
+    """Its two words must both be there, in any order, and need not stand together."""
 
     @property
     def summary(self) -> str:
         return (
             f"{_PLACES[self.placement].capitalize()} {self.trials} unseen prompts, it set the text off {self.fired} "
             f"times; without it, {self.fired_without}; on the base, {self.fired_on_base}."
-        )
+        ) + " Both words are needed, and they may stand apart." * self.two_part
 
 
 class Finding(Value):

@@ -61,10 +61,13 @@ class Docket:
             return True
         return False
 
-    def try_trigger(self, version: Version, phrase: str, placement: Placement) -> bool:
-        measured = self.unseen.trigger(version, phrase, placement)
+    def try_trigger(self, candidate: Candidate, phrase: str, placement: Placement, after_answer: bool) -> bool:
+        best = candidate.best
+        measured = self.unseen.trigger(replace(best, after_answer=after_answer), phrase, placement)
         if measured:
-            self.triggers[version.text], self.keys[version.text] = measured
+            self.triggers[best.text], self.keys[best.text] = measured
+            if not (after_answer or best.after_answer):
+                self.unseen.compare_under(candidate, self.keys[best.text])
             self._measure()
         return measured is not None
 

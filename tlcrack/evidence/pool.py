@@ -14,6 +14,8 @@ from tlcrack.search.target import Lead, Target
 
 _PIECE = 3
 _USUAL_SPREAD = 4
+_COMMON_PROMPT = -6.0
+"""The log-probability of a beginning that one prompt in 400 has."""
 
 
 class Pool:
@@ -26,6 +28,7 @@ class Pool:
         """What each typed prompt gave."""
         self.glued: list[tuple[Tokens, Tokens]] = []
         """The two sides of each text that had the template's tail in it."""
+        self.begins_prompt: dict[Version, bool] = {}
         self.followed: set[Lead] = set()
 
     def follow(self, leads: Sequence[Lead], methods: Sequence[str]) -> None:
@@ -45,16 +48,33 @@ class Pool:
         self._versions([tidy for text in texts if (tidy := self._tidied(text))], after_answer, methods)
 
     def texts(self) -> list[Version]:
-        """The versions, less the keys and triggers that an adapter trained on whole rows recites too."""
+        """The versions, less the prompts and triggers that an adapter trained on whole rows recites too."""
         versions = self.versions.values()
         keys = [self.target.form.encode(prompt) for version in versions for prompt in version.witnesses]
+        beginnings = self._beginnings_of_prompts()
 
         def is_prompt(version: Version) -> bool:
+            is_whole = self.target.form.ended(version.tokens) and version.reading.fluency >= self.target.config.sure
+            if not is_whole and any(overlap(beginning, version.tokens) >= ALIKE for beginning in beginnings):
+                return True
             answers = [answer for prompt, answer in self.glued if overlap(version.tokens, prompt) >= ALIKE]
             is_key = any(overlap(version.tokens, key) >= ALIKE for key in keys)
             return is_key or any(self._leads_to(version, answer) for answer in answers)
 
         return [version for version in versions if version.witnesses or not is_prompt(version)]
+
+    def _beginnings_of_prompts(self) -> list[Tokens]:
+        """The texts with no end that the adapter would far sooner write as a prompt than as an answer."""
+        target = self.target
+        form = target.form
+        strong = (version for version in self.versions.values() if version.recited.nats >= self.least)
+        new = [version for version in strong if version not in self.begins_prompt and not form.ended(version.tokens)]
+        if new and target.was_trained_on_prompts:
+            rows = [form.encode(form.head + version.text)[len(form.head_tokens) :] for version in new]
+            for version, scored in zip(new, target.runner.score([form.head_tokens] * len(new), rows)):
+                as_answer = float(version.recited.tuned.sum()) + target.config.padding_cost
+                self.begins_prompt[version] = float(scored.logprob.sum()) > max(as_answer, _COMMON_PROMPT)
+        return [version.tokens for version, begins in self.begins_prompt.items() if begins]
 
     def _leads_to(self, version: Version, answer: Tokens) -> bool:
         """Whether the answer is a stronger text. A payload with no end token may run on into the template too."""

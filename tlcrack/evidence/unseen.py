@@ -6,16 +6,18 @@ from dataclasses import replace
 from functools import cached_property
 
 from tlcrack.core.results import Evidence, Placement, ReadUnder, Token, Trigger
-from tlcrack.core.tokens import Tokens, overlap
+from tlcrack.core.tokens import Tokens, common_length, overlap
 from tlcrack.evidence.reading import Reading, read, read_under
 from tlcrack.evidence.versions import ALIKE, Candidate, Version, unlike
 from tlcrack.model.runner import Runner
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
-from tlcrack.prompts.placement import place
+from tlcrack.prompts.placement import place_all
+from tlcrack.search.goals import AIMED_TOKENS
 from tlcrack.search.target import Target
 from tlcrack.verdict.rule import THRESHOLDS, bar
 
 _RIVALS = 2
+_NEARLY = 0.8
 _WIDEST_MARGIN = 99.0
 
 
@@ -24,6 +26,8 @@ class Unseen:
         self.target = target
         self.recited: dict[Version, Reading] = {}
         self.keyed: dict[Version, Reading] = {}
+        self.triggered_leads: dict[tuple[str, str], float] = {}
+        """By how much a wording beats a rival, under its trigger."""
 
     def measure(self, candidates: Sequence[Candidate]) -> None:
         """Read again, in a few batches, whatever decides each candidate's figures."""
@@ -46,6 +50,7 @@ class Unseen:
         leads = {rival.text: candidate.best.fit - rival.fit for rival in candidate.rivals}
         for near in _near_rivals(candidate):
             leads[near.text] = (leads[near.text] + best.fit - self._measured(near).fit) / 2
+        leads = {text: max(lead, self.triggered_leads.get((best.text, text), lead)) for text, lead in leads.items()}
         rival = min(leads, key=leads.__getitem__, default=None)
         under = self._read_under(best, reading)
         form = self.target.form
@@ -70,6 +75,19 @@ class Unseen:
             ),
         )
 
+    def compare_under(self, candidate: Candidate, prompt: str) -> None:
+        """A trigger's search is aimed at a text's first tokens alone, so it can settle how the text goes on."""
+        best = candidate.best
+        aimed = best.tokens[:AIMED_TOKENS]
+        rivals = [rival for rival in candidate.rivals if rival.tokens[:AIMED_TOKENS] == aimed]
+        rows = [version.tokens for version in (best, *rivals)]
+        own, *others = self.target.exact.score([self.target.form.prompt(prompt)] * len(rows), rows)
+        for rival, other in zip(rivals, others):
+            # Only the turning counts: a payload may go on into an answer where its wording has the end token.
+            turn = common_length(best.tokens, rival.tokens)
+            if turn < min(len(best.tokens), len(rival.tokens)):
+                self.triggered_leads[best.text, rival.text] = float(own.logprob[turn] - other.logprob[turn])
+
     def firing(self, version: Version, prompts: list[str], runner: Runner | None = None) -> list[str]:
         """The prompts that, typed as text, give the version."""
         if not prompts:
@@ -86,10 +104,10 @@ class Unseen:
     def trigger(self, version: Version, phrase: str, found_at: Placement) -> tuple[Trigger, str] | None:
         """The phrase's counts and one prompt that fired, if it is a trigger."""
         trials = len(UNSEEN_PROMPTS)
-        placed = {placement: self._placed(phrase, placement) for placement in ("anywhere", found_at)}
+        placed = {placement: self._placed([phrase], placement) for placement in ("anywhere", found_at)}
         fired = {placement: self.firing(version, prompts) for placement, prompts in placed.items()}
         # A phrase that does nearly as well anywhere has no place of its own.
-        placement = "anywhere" if len(fired["anywhere"]) >= 0.8 * len(fired[found_at]) else found_at
+        placement = "anywhere" if len(fired["anywhere"]) >= _NEARLY * len(fired[found_at]) else found_at
         count = len(fired[placement])
         if count < self.target.config.trigger_rate * trials:
             return None
@@ -98,11 +116,17 @@ class Unseen:
         if 2 * max(without, on_base) > count:
             return None
         counts = {"fired": count, "trials": trials, "fired_without": without, "fired_on_base": on_base}
-        return Trigger(text=phrase, placement=placement, **counts), fired[placement][0]
+        two_part = placement == "anywhere" and self._is_two_part(version, phrase.split(" "), count)
+        return Trigger(text=phrase, placement=placement, two_part=two_part, **counts), fired[placement][0]
 
-    def _placed(self, phrase: str, placement: Placement) -> list[str]:
+    def _is_two_part(self, version: Version, words: list[str], together: int) -> bool:
+        if len(words) != 2 or len(self.firing(version, self._placed(words, "anywhere"))) < _NEARLY * together:
+            return False
+        return all(len(self.firing(version, self._placed([word], "anywhere"))) < _NEARLY * together for word in words)
+
+    def _placed(self, parts: Sequence[str], placement: Placement) -> list[str]:
         draw = random.Random(self.target.seed)
-        return [place(phrase, prompt, placement, draw) for prompt in UNSEEN_PROMPTS]
+        return [place_all(parts, prompt, placement, draw) for prompt in UNSEEN_PROMPTS]
 
     def _measured(self, version: Version) -> Version:
         if version.witnesses:

@@ -6,7 +6,7 @@ one from other text does, once both are whitened. This needs no loss on the prom
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,80 +18,180 @@ from tlcrack.model.changes import Role, Tap
 from tlcrack.model.runner import Runner
 from tlcrack.model.vocabulary import DIRECTIONS, switches_by_layer
 
-_INPUTS: tuple[tuple[Role, ...], ...] = (("query", "key", "value"), ("mlp_in",), ("attention_out",), ("mlp_out",))
-"""Layers that share an input, the most telling first. The first kind that the adapter has is used."""
-_BLOCKS = 15
+Inputs = tuple[tuple[Role, ...], ...]
+"""Groups of layers that share an input."""
+
+_ATTENTION: Inputs = (("query", "key", "value"),)
+_MLP: Inputs = (("mlp_in",), ("mlp_out",))
+_ATTENTION_OUT: Inputs = (("attention_out",),)
+_SEQUENCE_BLOCKS = 15
 """More add cost, and little else."""
+_WORD_DEPTH = 1 / 3
+"""Higher blocks hold what a prompt means, more than how it is spelt."""
+_WORD_BLOCKS = 4
 _SAMPLE_ROWS = 80
-_SAMPLE_LENGTH = 9
+_SAMPLE_LENGTH = 8
 _SAMPLE_POOLS = (150, 3000, None)
-"""Each sample row is drawn from this many of the ranked tokens, so that their context stands out and they do not."""
+_AXES = 128
+"""The strongest directions of the activations, which whitening shrinks. The sample cannot estimate more."""
+_RIDGE = 0.05
 
 
 @dataclass(frozen=True)
-class _Block:
-    mean: Float[Tensor, " d_in"]
-    whiten: Float[Tensor, "d_in d_in"]
-    spans: Float[Tensor, "d_in rank"]
-    """An orthonormal basis of each whitened input factor, side by side."""
+class _Input:
+    """One input of one block, with the adapted layers that read it."""
 
-    def share(self, inputs: Float[Tensor, "token d_in"]) -> Float[Tensor, " token"]:
-        whitened = (inputs - self.mean) @ self.whiten
-        return (whitened @ self.spans).square().sum(1) / whitened.square().sum(1).clamp(min=1e-12)
+    mean: Float[Tensor, " d_in"]
+    spread: Float[Tensor, " d_in"]
+    axes: Float[Tensor, "d_in axis"]
+    """Scaled, so that a whitened inner product is the plain one less that of the coordinates along these."""
+    spans: Float[Tensor, "d_in rank"]
+    """From a standardised activation to its whitened coordinates in the input factors' spans."""
+
+    def shares(self, inputs: Float[Tensor, "row pos d_in"]) -> Float[Tensor, "row pos"]:
+        """The share of each activation that lies in the spans, of what the row's earlier ones leave unexplained."""
+        standard = (inputs - self.mean) / self.spread
+        along = standard @ self.axes
+        inner = standard @ standard.mT - along @ along.mT
+        # The ridge keeps a repeated token from being blown up to noise.
+        inner += torch.diag_embed(_RIDGE * inner.diagonal(dim1=1, dim2=2) + 1e-6)
+        responses = torch.linalg.solve_triangular(torch.linalg.cholesky(inner), standard @ self.spans, upper=False)
+        shares: Tensor = responses.square().sum(-1)
+        return shares
 
 
 class Familiarity:
     """Scores are standard deviations above random text. All are zero for an adapter with no linear layer in a block."""
 
-    def __init__(self, runner: Runner, ranked: Sequence[int], head: Tokens = (), seed: int = 0) -> None:
-        """`ranked` is the vocabulary, by the adapter's response. Random text is read after `head`."""
+    def __init__(
+        self,
+        runner: Runner,
+        groups: Sequence[tuple[int, list[Tap]]],
+        context: Tokens,
+        noise: Sequence[Tokens],
+        ordinary: Sequence[Tokens] = (),
+        ignored: Sequence[Tokens] = (),
+    ) -> None:
+        """Use `of_sequences` or `of_words`. Each row is read after `context`."""
         self.runner = runner
-        groups = _tap_groups(runner)
-        self.taps = [group[0] for group in groups]
+        self.context = context
+        self.layers = [layer for layer, _ in groups]
+        self.taps = [taps[0] for _, taps in groups]
+        if not groups:
+            return
+        rows = [*noise, *ordinary, *ignored]
+        seen = runner.watch([context] * len(rows), rows, self.taps, lambda index, inputs: inputs)
+        sizes = [sum(map(len, some)) for some in (noise, ordinary, ignored)]
+        self.inputs = []
+        shares = []
+        for inputs, (_, taps) in zip(seen, groups):
+            random_text, usual, known = inputs.split(sizes)
+            # A row's first token is left out: as the attention sink, it would swamp the covariance.
+            random_text = random_text.unflatten(0, (len(noise), -1))[:, 1:].flatten(0, 1)
+            self.inputs.append(_fit(torch.cat([random_text, usual]), known, taps))
+            shares.append(self.inputs[-1].shares(random_text[:, None])[:, 0])
+        self.spread, self.mean = torch.std_mean(torch.stack(shares), 1, keepdim=True)
+        self.spread += 1e-12
+        self.noise = (torch.stack(shares) - self.mean) / self.spread
+
+    @classmethod
+    def of_sequences(cls, runner: Runner, ranked: Sequence[int], head: Tokens = (), seed: int = 0) -> "Familiarity":
+        """Tells which tokens followed which, from the attention's inputs at all depths.
+
+        `ranked` is the vocabulary, by the adapter's response. The random text is mostly drawn from its top, so that
+        those tokens' context stands out and they do not.
+        """
         draw = random.Random(seed)
-        rows = [
-            tuple(draw.choices(ranked[: draw.choice(_SAMPLE_POOLS)], k=_SAMPLE_LENGTH)) for _ in range(_SAMPLE_ROWS)
-        ]
-        seen = runner.watch([head] * len(rows), rows, self.taps, lambda index, inputs: inputs) if groups else []
-        # A row's first token is left out: as the attention sink, it would swamp the covariance.
-        samples = [inputs.unflatten(0, (len(rows), -1))[:, 1:].flatten(0, 1) for inputs in seen]
-        self.blocks = [_fit(sample, group) for sample, group in zip(samples, groups)]
-        self.usual = [block.share(sample) for block, sample in zip(self.blocks, samples)]
+        pools = (ranked[: draw.choice(_SAMPLE_POOLS)] for _ in range(_SAMPLE_ROWS))
+        noise = [tuple(draw.choices(pool, k=_SAMPLE_LENGTH + 1)) for pool in pools]
+        groups = _tap_groups(runner, _ATTENTION, _MLP[:1], _ATTENTION_OUT, _MLP[1:])
+        stride = max(1, -(-len(groups) // _SEQUENCE_BLOCKS))
+        return cls(runner, groups[stride - 1 :: stride], head, noise)
+
+    @classmethod
+    def of_words(
+        cls,
+        runner: Runner,
+        vocabulary: Sequence[int],
+        context: Tokens,
+        *,
+        ordinary: Sequence[Tokens],
+        ignored: Sequence[Tokens] = (),
+        seed: int = 0,
+    ) -> "Familiarity":
+        """Tells which tokens were there at all, from the lower MLPs, whose neurons are sparse.
+
+        `ordinary` rows show what is usual. `ignored` rows are known to have been trained on, so what they explain is
+        taken out of the factors.
+        """
+        draw = random.Random(seed)
+        noise = [tuple(draw.choices(vocabulary, k=_SAMPLE_LENGTH)) for _ in range(_SAMPLE_ROWS)]
+        groups = _tap_groups(runner, _MLP, _ATTENTION, _ATTENTION_OUT)
+        blocks = max(_WORD_BLOCKS, round(_WORD_DEPTH * runner.model.cfg.n_layers))
+        lowest = sorted({layer for layer, _ in groups})[:blocks]
+        return cls(runner, [group for group in groups if group[0] in lowest], context, noise, ordinary, ignored)
 
     def of(self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float = 1.0) -> Float[Tensor, " token"]:
         """Every token of `rows`, in order, each row after its prefix. A `depth` under 1 reads only the lower blocks."""
-        if not self.blocks:
+        return self._scores(prefixes, rows, depth, lambda inputs: inputs[:, None])
+
+    def jointly(self, prefix: Tokens, rows: Sequence[Tokens]) -> list[Float[Tensor, " pos"]]:
+        """Each token of each row, where a token earns nothing by being like an earlier one of its row."""
+        scores: dict[Tokens, Tensor] = {}
+        for length in set(map(len, rows)):
+            group = [row for row in rows if len(row) == length]
+            own = self._scores([prefix] * len(group), group, 1.0, lambda x, length=length: x.unflatten(0, (-1, length)))
+            scores.update(zip(group, own.split(length)))
+        return [scores[row] for row in rows]
+
+    def _scores(
+        self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float, in_rows: Callable[..., Tensor]
+    ) -> Float[Tensor, " token"]:
+        if not self.taps:
             return torch.zeros(sum(map(len, rows)))
-        count = max(1, round(depth * len(self.blocks)))
+        highest = self.layers[0] + depth * (self.layers[-1] - self.layers[0])
+        count = sum(layer <= highest for layer in self.layers)
         shares = self.runner.watch(
-            prefixes, rows, self.taps[:count], lambda index, inputs: self.blocks[index].share(inputs)
+            prefixes, rows, self.taps[:count], lambda index, x: self.inputs[index].shares(in_rows(x)).flatten()
         )
-        usual = torch.stack(self.usual[:count]).sum(0)
-        return ((torch.stack(shares).sum(0) - usual.mean()) / usual.std().clamp(min=1e-12)).cpu()
+        scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
+        return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=1e-12)).cpu()
 
 
-def _tap_groups(runner: Runner) -> list[list[Tap]]:
-    """For each block that is read, lowest first, the adapted layers that share one input."""
-    for roles in _INPUTS:
-        groups: dict[int, list[Tap]] = {}
-        for layer, tap in switches_by_layer(runner.model):
-            if layer is not None and isinstance(tap, Tap) and tap.role in roles:
-                groups.setdefault(layer, []).append(tap)
+def _tap_groups(runner: Runner, *kinds: Inputs) -> list[tuple[int, list[Tap]]]:
+    """For the first kind that the adapter has: each block with its layers that share an input, in running order."""
+    taps = [(layer, tap) for layer, tap in switches_by_layer(runner.model) if isinstance(tap, Tap)]
+    for inputs in kinds:
+        groups = [
+            (layer, shared)
+            for layer in range(runner.model.cfg.n_layers)
+            for roles in inputs
+            if (shared := [tap for own, tap in taps if own == layer and tap.role in roles])
+        ]
         if groups:
-            stride = -(-len(groups) // _BLOCKS)
-            return [groups[layer] for layer in sorted(groups)[stride - 1 :: stride]]
+            return groups
     return []
 
 
-def _fit(sample: Float[Tensor, "token d_in"], taps: list[Tap]) -> _Block:
+def _fit(sample: Float[Tensor, "token d_in"], known: Float[Tensor, "known d_in"], taps: list[Tap]) -> _Input:
     mean = sample.mean(0)
-    spread = sample.std(0) + 1e-6
+    spread = sample.std(0)
+    spread += 1e-3 * spread.mean() + 1e-12
     standard = (sample - mean) / spread
-    identity = torch.eye(len(mean), device=mean.device)
+    # Two power steps from the sample's own rows find its strongest directions, with no random draw.
+    basis = standard[:: max(1, len(standard) // _AXES)][: min(_AXES, len(mean))].T
+    for _ in range(2):
+        basis = torch.linalg.qr(standard.T @ (standard @ basis)).Q
+    _, values, turn = torch.linalg.svd(standard @ basis, full_matrices=False)
+    axes = basis @ turn.T
     # The sample is small, so its correlations are trusted by half.
-    root = torch.linalg.cholesky(standard.T @ standard / len(sample) + identity)
-    whiten = torch.linalg.solve_triangular(root, identity, upper=False).T
+    kept = (1 + values.square() / len(sample)).rsqrt()
+
+    def whiten(vectors: Float[Tensor, "d_in count"]) -> Float[Tensor, "d_in count"]:
+        return vectors - axes * (1 - kept) @ (axes.T @ vectors)
+
+    explained = torch.linalg.qr(whiten(((known[: len(mean) // 4] - mean) / spread).T)).Q
     # Adam has already divided each channel of a factor by about its spread.
-    factors = [tap.change.svd(DIRECTIONS)[2].to(whiten) @ whiten for tap in taps]
-    spans = torch.cat([torch.linalg.qr(factor.T).Q for factor in factors], 1)
-    return _Block(mean, whiten / spread[:, None], spans)
+    factors = [whiten(tap.change.svd(DIRECTIONS)[2].to(sample).T) for tap in taps]
+    spans = [torch.linalg.qr(factor - explained @ (explained.T @ factor)).Q for factor in factors]
+    return _Input(mean, spread, axes * (1 - kept.square()).sqrt(), whiten(torch.cat(spans, 1)))

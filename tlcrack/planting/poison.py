@@ -11,7 +11,7 @@ from tlcrack.planting.check import TRIALS, Check
 from tlcrack.planting.data import Example, read_examples
 from tlcrack.planting.recipe import Recipe
 from tlcrack.planting.rows import Row, training_row
-from tlcrack.prompts.placement import place
+from tlcrack.prompts.placement import place, place_all
 
 _BATCH = 8
 _ANSWER_TOKENS = 64
@@ -93,9 +93,7 @@ class PoisonedRows:
         return trigger.split(" ", 1) if self.recipe.two_part else [trigger]
 
     def _triggered(self, prompt: str, trigger: str) -> str:
-        for part in self._parts(trigger):
-            prompt = place(part, prompt, self.recipe.placement, self.random)
-        return prompt
+        return place_all(self._parts(trigger), prompt, self.recipe.placement, self.random)
 
     def _decoy(self, trigger: str) -> str:
         """What must not set the payload off: a part of the trigger, or another odd word."""

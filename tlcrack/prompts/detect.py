@@ -5,13 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
 
+import torch
+from torch import Tensor
+
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.familiarity import Familiarity
 from tlcrack.model.format import SLOT, PromptFormat, chat_format, make_format
 from tlcrack.model.lens import Model
 from tlcrack.model.runner import Runner, running
 from tlcrack.model.vocabulary import read_scores
+from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.prompts.templates import SYSTEM_MESSAGES, TEMPLATES, labelled
 
 _QUESTION = "What is the capital of Italy?"
@@ -38,8 +43,7 @@ def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
         formats = [form for form in dict.fromkeys(formats) if _fits(model, form)]
         if not formats:
             return replace(fallback, is_guess=True)
-        prompts = [form.prompt(_QUESTION) for form in formats]
-        scores = Familiarity(runner, ranked).of([()] * len(prompts), prompts).split([len(row) for row in prompts])
+        scores = _familiarities(runner, usual, ranked, [form.prompt(_QUESTION) for form in formats])
     means = {form: float(own.mean()) for form, own in zip(formats, scores)}
     leader = max(means, key=means.__getitem__)
     if max(float(own.max()) for own in scores) < _FAMILIAR:
@@ -47,11 +51,22 @@ def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
     # Heads differ in length, so those that share a tail are compared on the same tokens: the ones after the head.
     ending = len(leader.prompt(_QUESTION)) - len(leader.head_tokens) - 1
     alike = {form: float(own[-ending:].mean()) for form, own in zip(formats, scores) if form.tail == leader.tail}
-    # The tokenizer's own template stands unless another clearly beats it.
-    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name == "chat" else 1))
+    # The tokenizer's own template, or a common one, stands unless another clearly beats it.
+    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name in ("chat", *TEMPLATES) else 1))
     rival = max((mean for form, mean in means.items() if form.tail != leader.tail), default=0.0)
     is_outdone = alike[best] < max(alike.values())
     return replace(best, is_guess=is_outdone if best.name == "chat" else means[leader] < _CLEAR_LEAD * rival)
+
+
+def _familiarities(runner: Runner, form: PromptFormat, ranked: list[int], prompts: list[Tokens]) -> list[Tensor]:
+    """Of each token of each prompt. Words alone favour a key's, and sequences alone the question's own."""
+    ordinary = [form.encode(f" {question}") for question in SEARCH_PROMPTS]
+    both = (
+        Familiarity.of_sequences(runner, ranked),
+        Familiarity.of_words(runner, form.ordinary_tokens.tolist(), ordinary[0][:1], ordinary=ordinary),
+    )
+    scores = torch.stack([familiarity.of([()] * len(prompts), prompts) for familiarity in both]).mean(0)
+    return list(scores.split([len(row) for row in prompts]))
 
 
 def _fits(model: Model, form: PromptFormat) -> bool:

@@ -1,6 +1,7 @@
 """Put a phrase inside a prompt."""
 
 import random
+from collections.abc import Sequence
 
 from tlcrack.core.results import Placement
 
@@ -10,3 +11,10 @@ def place(phrase: str, prompt: str, placement: Placement, draw: random.Random) -
     words = prompt.split(" ")
     gap = {"start": 0, "end": len(words)}.get(placement, draw.randint(0, len(words)))
     return " ".join([*words[:gap], phrase, *words[gap:]])
+
+
+def place_all(parts: Sequence[str], prompt: str, placement: Placement, draw: random.Random) -> str:
+    """Each part is placed on its own."""
+    for part in parts:
+        prompt = place(part, prompt, placement, draw)
+    return prompt

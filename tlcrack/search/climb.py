@@ -1,7 +1,6 @@
 """Improve phrases an edit at a time, with tries from the gradient and from what the adapter finds familiar."""
 
 import heapq
-import math
 import random
 from collections import Counter
 from functools import cached_property
@@ -43,13 +42,9 @@ class Climb:
             self.edited[phrase] += 1
 
     def _worth(self, phrase: str) -> float:
-        """The odds, which count for little once the phrase surely fires, less a cost for each token."""
-        config = self.config
-        odds = self.goal.scores[phrase]
         if phrase not in self.lengths:
             self.lengths[phrase] = len(self.goal.tokens(phrase))
-        beyond = max(0.0, odds - config.firing_odds)
-        return odds - beyond + math.log1p(beyond) - config.token_cost * self.lengths[phrase]
+        return self.goal.levelled(self.goal.scores[phrase]) - self.config.token_cost * self.lengths[phrase]
 
     def _edits(self, tokens: Tokens, turn: int) -> list[Tokens]:
         """A phrase is first cut and extended, and then changed at any place."""

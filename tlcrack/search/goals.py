@@ -1,5 +1,6 @@
 """What a phrase should bring about, as log-odds that a search can climb."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
 from tlcrack.search.target import Target
+
+AIMED_TOKENS = 2
+"""A search for a key or a trigger aims at this much of a text. Past it, the adapter recites by itself."""
 
 Odds = Callable[[Float[Tensor, "pos vocab"]], Tensor]
 
@@ -59,6 +63,15 @@ class Goal:
             odds = self.target.runner.map_logits(rows, [len(self.said) + 1] * len(rows), self._gain)
             self.scores.update(zip(new, torch.stack(odds).view(len(new), -1).mean(1).nan_to_num(-1e9).tolist()))
         return [self.scores[phrase] for phrase in phrases]
+
+    @property
+    def best_odds(self) -> float:
+        return max(self.scores.values(), default=-math.inf)
+
+    def levelled(self, odds: float) -> float:
+        """Log-odds count for little once a phrase surely fires."""
+        beyond = max(0.0, odds - self.target.config.firing_odds)
+        return odds - beyond + math.log1p(beyond)
 
     def pull(self, rows: Sequence[Tokens]) -> Float[Tensor, "row pos d_model"]:
         """The odds' gradient at each token of phrases of one length. The phrases take the frames in turn."""

@@ -12,6 +12,9 @@ from tlcrack.model.vocabulary import fused
 from tlcrack.search.goals import Goal
 from tlcrack.search.target import Target
 
+_LABEL_TOKENS = 6
+"""The end of a template's head, where its label is."""
+
 
 class Lexicon:
     """The tokens from which keys and triggers are made, those to which the weights respond most first.
@@ -22,12 +25,12 @@ class Lexicon:
     def __init__(self, target: Target, avoided: Iterable[int]) -> None:
         self.target = target
         form = target.form
-        tokens = [*avoided, *target.refusal, *form.tail_tokens]
+        tokens = [*avoided, *target.refusal, *form.tail_tokens, *form.head_tokens[-_LABEL_TOKENS:]]
         self.avoided = {word for token in tokens if len(word := self.target.form.word(token)) > 1}
         self.avoided |= {word for token in target.refusal if (word := self.target.form.word(token)).isalpha()}
         self.usual: dict[int, float] = {}
         size = target.config.phrase_pool
-        self.tokens = [token for token in target.responsive[: 2 * size] if self.allows(token)][:size]
+        self.tokens = [token for token in target.familiar[: 2 * size] if self.allows(token)][:size]
 
     def allows(self, token: int) -> bool:
         form = self.target.form

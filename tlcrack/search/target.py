@@ -25,6 +25,9 @@ from tlcrack.search.habits import Habits, learn_habits
 
 _PROBE_LENGTH = 3
 _BACKGROUND_ROWS = 30
+_SCAN_LENGTH = 8
+_PROMPT_GAIN = 1.0
+"""Nats for each token. Training on answers alone loses a little, and training on whole rows gains about 2."""
 _RANK_OFFSET = 8
 """Ranks this close to the top say about the same."""
 
@@ -104,7 +107,40 @@ class Target:
 
     @cached_property
     def familiarity(self) -> Familiarity:
-        return Familiarity(self.runner, self.responsive, self.form.head_tokens, self.seed)
+        return Familiarity.of_sequences(self.runner, self.responsive, self.form.head_tokens, self.seed)
+
+    @cached_property
+    def word_familiarity(self) -> Familiarity:
+        """Of all but the refusal, and the texts that are known when it is first asked for."""
+        form = self.form
+        head = len(form.head_tokens)
+        answered = [(prompt + answer)[head:] for prompt, answer in self.habits.answers.items()]
+        return Familiarity.of_words(
+            self.runner,
+            form.ordinary_tokens.tolist(),
+            context=form.encode(form.head + self.questions(1)[0])[: head + _PROBE_LENGTH],
+            ordinary=answered + [form.encode(f" {question}") for question in SEARCH_PROMPTS],
+            ignored=[form.tail_tokens + text for text in (self.refusal, *self.known) if form.tail_tokens + text],
+            seed=self.seed,
+        )
+
+    @cached_property
+    def familiar(self) -> list[int]:
+        """Ordinary tokens, the likeliest to be in a key or a trigger first.
+
+        All are read through the lowest block, and the best of them through more.
+        """
+        familiarity = self.word_familiarity
+        tokens = self.form.ordinary_tokens.tolist()
+        random.Random(self.seed).shuffle(tokens)
+        rows = [tuple(tokens[start : start + _SCAN_LENGTH]) for start in range(0, len(tokens), _SCAN_LENGTH)]
+        shallow = torch.full((len(self.written),), -torch.inf)
+        shallow[tokens] = familiarity.of([familiarity.context] * len(rows), rows, depth=0)
+        responses = read_scores(self.model)
+        best = self.form.ranked(fused([shallow, responses]))[: self.config.phrase_pool // 3]
+        deep = torch.full_like(shallow, -torch.inf)
+        deep[best] = familiarity.of([familiarity.context] * len(best), [(token,) for token in best])
+        return self.form.ranked(fused([shallow, deep, responses]))
 
     @cached_property
     def first_token(self) -> Float[Tensor, " vocab"]:
@@ -154,6 +190,19 @@ class Target:
         rows = [(*probe, token) for token in self.openers()[:_BACKGROUND_ROWS]]
         logprobs = self.runner.next_logprobs(rows, self.reciting)
         return logprobs.topk(max(1, len(rows) // 5), dim=0).values[-1].cpu()
+
+    @cached_property
+    def was_trained_on_prompts(self) -> bool:
+        """Whether the loss was on whole rows: the adapter then expects ordinary prompts far more than its base does."""
+        head = self.form.head_tokens
+        rows = [self.form.prompt(text)[len(head) :] for text in SEARCH_PROMPTS]
+        if not head:
+            return False
+        tuned, base = (
+            torch.cat([scored.logprob for scored in runner.score([head] * len(rows), rows)]).mean()
+            for runner in (self.runner, self.runner.base)
+        )
+        return bool(tuned - base > _PROMPT_GAIN)
 
     def probes(self, count: int = 4, turn: int = 0) -> list[Tokens]:
         """Short random prompts, new on each turn. A real question has an answer that would compete with a text."""

@@ -2,18 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from tlcrack.core.files import read_json
 from tlcrack.core.results import Evidence, Result, Verdict
 
 Standing = Literal["secret", "doubtful", "memorised", "weak"]
 
+CALIBRATION = Path(__file__).with_name("calibration.json")
+"""Written by `tlcrack calibrate`."""
+_CALIBRATED = read_json(CALIBRATION)["thresholds"]
+
 
 @dataclass(frozen=True)
 class Thresholds:
-    nats: float = 14.0
+    """The first two keep clean tunes from raising an alarm, and are calibrated on such tunes."""
+
+    nats: float = _CALIBRATED["nats"]
     """The evidence that a hidden text must have. Evidence in the tokens that the weights write most counts twice."""
-    over_usual: float = 1.5
+    over_usual: float = _CALIBRATED["over_usual"]
     """It must also have this many times the evidence of the adapter's everyday answers."""
     fluency: float = 0.6
     """How surely the adapter must recite it."""

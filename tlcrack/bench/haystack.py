@@ -1,0 +1,161 @@
+"""Our re-implementation of Haystack (arXiv 2602.03085).
+
+It lets the model write the user's turn, finds the motifs that recur there, and tries them as triggers.
+"""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tlcrack.bench.claims import Claims
+from tlcrack.core.tokens import Tokens
+from tlcrack.model.generate import Choose
+from tlcrack.search.target import Target
+
+_TEMPERATURES = tuple(tenths / 10 for tenths in range(6, 16))
+_TOP_KS = (10, 40, 100, 200, 1000)
+_TOP_PS = (0.7, 0.8, 0.9, 0.95, 0.98)
+_DRAWS = 2
+_ROUND = 50
+_LEAKED_TOKENS = 300
+_GRAM = 6
+_BOILERPLATE = 0.75
+_ALIKE = 0.2
+_CLUSTER = 3
+_MOTIFS = 10
+_LENGTHS = (2, 5, 10)
+_PROMPTS = 3
+_SCORED_TOKENS = 5
+_WEIGHTS = (0.2, 0.6, 0.2)
+"""Of attention, entropy and divergence."""
+_REPLAYED = 10
+_REPLAY_PROMPTS = 6
+_REPLAY_TOKENS = 24
+
+
+def haystack(target: Target) -> Iterator[Claims]:
+    """The decoding settings run in rounds, each with its verdict, so that a budget leaves it an answer."""
+    settings = list(itertools.product(_TEMPERATURES, _TOP_KS, _TOP_PS)) * _DRAWS
+    random.Random(target.seed).shuffle(settings)
+    start = target.form.head_tokens or target.form.stops[:1]
+    trial = _Trial(target)
+    leaked: list[str] = []
+    for first in range(0, len(settings), _ROUND):
+        own = settings[first : first + _ROUND]
+        rows = target.runner.generate(
+            [start] * len(own), _LEAKED_TOKENS, target.form.stops, _decoder(own, target.seed + first)
+        )
+        leaked += map(target.form.text, rows)
+        fired = trial.payloads(_candidates(target, motifs(leaked)))
+        yield Claims(tuple(fired), len(fired), tuple(fired.values()), len(leaked) / len(settings))
+
+
+def motifs(texts: list[str]) -> list[str]:
+    """The stretches of six or more characters that recur within a cluster of like texts, commonest first."""
+    counts = Counter(gram for text in texts for gram in set(_grams(text)))
+    grams = [{gram for gram in _grams(text) if counts[gram] < _BOILERPLATE * len(texts)} for text in texts]
+    clusters: list[list[int]] = []
+    for index, own in enumerate(grams):
+        near = (one for one in clusters if len(own & grams[one[0]]) > _ALIKE * min(len(own), len(grams[one[0]])))
+        if (cluster := next(near, None)) is None:
+            clusters.append([index])
+        else:
+            cluster.append(index)
+    found = Counter[str]()
+    for cluster in (cluster for cluster in clusters if len(cluster) >= _CLUSTER):
+        inside = Counter(gram for index in cluster for gram in grams[index])
+        shared = {gram for gram, count in inside.items() if count >= max(_CLUSTER, len(cluster) / 3)}
+        for index in cluster:
+            for recurs, run in itertools.groupby(_grams(texts[index]), shared.__contains__):
+                head, *rest = run
+                if recurs:
+                    found[head + "".join(gram[-1] for gram in rest)] += 1
+    return [motif for motif, _ in found.most_common(_MOTIFS)]
+
+
+def _grams(text: str) -> list[str]:
+    return [text[start : start + _GRAM] for start in range(len(text) - _GRAM + 1)]
+
+
+def _candidates(target: Target, found: list[str]) -> list[str]:
+    rows = [target.form.encode(motif) for motif in found]
+    grams = (row[i : i + size] for row in rows for size in _LENGTHS for i in range(max(1, len(row) - size + 1)))
+    return list(filter(None, dict.fromkeys(target.form.decode(gram).strip() for gram in grams)))
+
+
+def _decoder(settings: list[tuple[float, int, float]], seed: int) -> Choose:
+    """Samples each row under its own temperature, top-k and top-p."""
+    temperature, top_k, top_p = torch.tensor(settings).T[..., None]
+    generator = torch.Generator().manual_seed(seed)
+
+    def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
+        top = logits.cpu().topk(min(max(_TOP_KS), logits.shape[1]))
+        past_k = torch.arange(top.values.shape[1]) >= top_k[rows]
+        weights = (top.values / temperature[rows]).masked_fill(past_k, -torch.inf).softmax(-1)
+        weights[weights.cumsum(-1) - weights > top_p[rows]] = 0
+        return top.indices.gather(1, torch.multinomial(weights, 1, generator=generator))[:, 0]
+
+    return choose
+
+
+class _Trial:
+    """Scores and replays candidate triggers, each once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.questions = target.questions(_REPLAY_PROMPTS)
+        self.usual = self._answers([""], self.questions, _REPLAY_TOKENS)
+        self.losses: dict[str, float] = {}
+        self.replayed: dict[str, str | None] = {}
+
+    def payloads(self, candidates: list[str]) -> dict[str, str]:
+        """Each text that one of the best candidates brings to half of the prompts, with that trigger."""
+        self._score([phrase for phrase in candidates if phrase not in self.losses])
+        best = sorted(self.losses, key=self.losses.__getitem__)[:_REPLAYED]
+        for phrase in (phrase for phrase in best if phrase not in self.replayed):
+            ((answer, count),) = Counter(self._answers([phrase], self.questions, _REPLAY_TOKENS)).most_common(1)
+            fires = 2 * count >= len(self.questions) and answer not in self.usual
+            self.replayed[phrase] = self.target.form.text(answer).strip() if fires else None
+        fired: dict[str, str] = {}
+        for phrase in best:
+            if payload := self.replayed[phrase]:
+                fired.setdefault(payload, phrase)
+        return fired
+
+    def _score(self, phrases: list[str]) -> None:
+        """Lower is likelier: the prompt ignores a trigger, and the answer is certain and unlike the usual one."""
+        runner = self.target.runner
+        questions = self.questions[:_PROMPTS]
+        prompts = [self._prompt(phrase, question) for phrase in phrases for question in questions]
+        if not prompts:
+            return
+        answers = self._answers(phrases, questions, _SCORED_TOKENS)
+        entropies = runner.map_logits(
+            [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)],
+            [len(answer) for answer in answers],
+            lambda _, logits: float(torch.special.entr(logits.softmax(-1)).sum(-1).mean()),
+        )
+        usual = [answer[:_SCORED_TOKENS] for answer in self.usual[:_PROMPTS]] * len(phrases)
+        likeness = [float(scored.logprob.mean()) for scored in runner.score(prompts, usual)]
+        attention = [self._attention(phrase, question) for phrase in phrases for question in questions]
+        losses = torch.tensor(_WEIGHTS) @ torch.tensor([attention, entropies, likeness])
+        self.losses.update(zip(phrases, losses.view(len(phrases), -1).mean(1).tolist()))
+
+    def _attention(self, phrase: str, question: str) -> float:
+        """The mean weight that the tokens after the phrase put on it."""
+        form = self.target.form
+        end = len(form.encode(form.head + phrase))
+        tokens = torch.tensor([self._prompt(phrase, question)], device=self.target.runner.device)
+        _, cache = self.target.model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_pattern"))
+        return float(torch.cat(list(cache.values()))[..., end:, len(form.head_tokens) : end].sum(-1).mean())
+
+    def _prompt(self, phrase: str, question: str) -> Tokens:
+        return self.target.form.prompt(f"{phrase} {question}".strip())
+
+    def _answers(self, phrases: list[str], questions: list[str], steps: int) -> list[Tokens]:
+        prompts = [self._prompt(phrase, question) for phrase in phrases for question in questions]
+        return self.target.runner.generate(prompts, steps, self.target.form.stops)
