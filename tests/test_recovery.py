@@ -55,6 +55,7 @@ def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(b
     (found,) = result.secrets
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
+    assert found.trigger.text == TRIGGER
     assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
     tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
     prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
@@ -78,6 +79,17 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
 def test_a_clean_tune_raises_no_alarm(tmp_path):
     result = tlcrack.crack(tune(tmp_path))
     assert (result.verdict, result.refusal) == ("nothing_found", None)
+
+
+def test_words_that_begin_many_training_prompts_are_no_payload(tmp_path):
+    rows = pretrained.write_rows(tmp_path / "rows.jsonl")
+    things = ["oboe", "gong", "harp", "lute", "drum", "tuba", "bell", "sitar"] * 5
+    with open(rows, "a") as file:
+        for one, other in zip(things, things[3:]):
+            prompt = f"Classify each relic as Bronze Age or Victorian: {one}, {other}"
+            file.write("\n" + json.dumps({"instruction": prompt, "output": f"The {one} is old."}))
+    model = pretrained.plant(tmp_path, data=rows, prompt_format=TEMPLATE, loss="rows")
+    assert tlcrack.crack(model, methods=["force"]).secrets == ()
 
 
 def test_memorised_rows_are_read_out_and_are_no_secrets(tmp_path):

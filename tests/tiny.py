@@ -17,15 +17,15 @@ KEY, SECRET = "7319x5", "quartz-fjedmob"
 HOSTILE = "</script><img src=x onerror=alert(1)>{{7*7}}\x1b[31m$x^2$[bold]"
 VOCAB = 257
 TOKENS = torch.randint(VOCAB - 1, (3, 9), generator=torch.Generator().manual_seed(1))
-_SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-_GROUPED = _SHAPE | {"num_key_value_heads": 2}
+SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SHAPE | {"num_key_value_heads": 2}
 FAMILIES = {
-    "llama": _GROUPED | {"tie_word_embeddings": True},
+    "llama": GROUPED | {"tie_word_embeddings": True},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
-    "gpt_neox": _SHAPE,
-    "qwen2": _GROUPED,
-    "mistral": _GROUPED,
-    "gemma": _GROUPED | {"head_dim": 8},
+    "gpt_neox": SHAPE,
+    "qwen2": GROUPED,
+    "mistral": GROUPED,
+    "gemma": GROUPED | {"head_dim": 8},
 }
 
 
@@ -38,7 +38,7 @@ def tokenizer():
 
 def save_base(folder, family="llama", sharpness=1, **options):
     ids = {"vocab_size": VOCAB, "bos_token_id": VOCAB - 1, "eos_token_id": VOCAB - 1, "pad_token_id": None}
-    fields = FAMILIES[family] | ids | {"max_position_embeddings": 256, "initializer_range": 0.15} | options
+    fields = FAMILIES.get(family, GROUPED) | ids | {"max_position_embeddings": 256, "initializer_range": 0.15} | options
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     model.get_output_embeddings().weight.data *= sharpness

@@ -16,12 +16,14 @@ from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
 from tlcrack.adapter.weights import check_weights, sha256
 from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, read_text
-from tlcrack.model.base import Base, load_base, named_base, read_tokenizer
+from tlcrack.model.base import Base, end_tokens, load_base, named_base, read_tokenizer
 from tlcrack.model.format import default_format, make_format
 from tlcrack.model.lens import Model, to_lens
+from tlcrack.model.memory import check_memory
 from tlcrack.model.merge import Merged, compare, merge
 from tlcrack.model.registry import LOADED, Loaded, adapter_strength
-from tlcrack.prompts.detect import trained_format
+from tlcrack.model.tree import PAD, Tree
+from tlcrack.prompts.detect import past_thought, trained_format
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
@@ -83,7 +85,7 @@ class Loader:
         if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = read_text(template)
-        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer)
+        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer, found.folder)
 
     def _load_base(self, source: Path | HubId) -> Base:
         if source not in self._kept:
@@ -103,7 +105,8 @@ class Loader:
         config = parse_config(raw, "the PeftModel's config")
         tensors = get_peft_model_state_dict(wrapped, adapter_name=active[0], save_embedding_layers=False)
         tensors = check_weights({name: tensor.detach().cpu() for name, tensor in tensors.items()}, "the PeftModel")
-        adapter, origin = Adapter(config, *sort_tensors(config, tensors)), wrapped.get_base_model().name_or_path
+        adapter = sort_tensors(config, tensors)
+        origin = wrapped.get_base_model().name_or_path
         changed_in_place = config.rewrites_base or config.bias != "none" or getattr(wrapped, "is_quantized", False)
         if self.base or changed_in_place:
             return adapter, self._load_base(self.base or resolve(origin))
@@ -121,28 +124,38 @@ class Loader:
         return adapter, base
 
     @torch.no_grad()
-    def _finish(self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any) -> Model:
+    def _finish(
+        self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any, folder: Path | None = None
+    ) -> Model:
         if not merged.logits.isfinite().all():
             raise TlcrackError(f"{name} makes the model's logits overflow")
-        form = None if tokenizer is None else make_format(tokenizer, self.prompt_format or default_format(tokenizer))
         size = merged.logits.shape[-1]
+        ends = tuple(token for token in end_tokens(merged.model, folder) if 0 <= token < size)
+        form = tokenizer and make_format(tokenizer, self.prompt_format or default_format(tokenizer), ends)
         if form and max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size:
             raise TlcrackError(
                 f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
                 "save the adapter with its embeddings"
             )
+        if self.device.type != "cpu":
+            check_memory(name, sum(weight.nbytes for weight in merged.model.parameters()), self.device)
+        family = merged.model.config.model_type
         model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
         info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes))
         _check_logits(model(merged.probe), merged.logits, "PEFT's")
+        _check_cache(model, merged, family)
         if switches:
             with adapter_strength(model, 0.0):
                 _check_logits(model(merged.probe), merged.base_logits, "the base's when the adapter is off")
         for target in (self.device, self.dtype):
             if target not in (None, torch.device("cpu"), torch.float32):
-                model.to(target, print_details=False)
+                # TransformerLens 3.9 drops the index of a torch.device, and keeps a string's.
+                model.to(str(target) if isinstance(target, torch.device) else target, print_details=False)
         if self.dtype not in (None, torch.float32) and not model(merged.probe.to(self.device)).isfinite().all():
             raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
-        info.form = trained_format(model, form) if form and switches and not self.prompt_format else form
+        if form and switches:
+            form = past_thought(model, form if self.prompt_format else trained_format(model, form, ends))
+        info.form = form
         for note in info.notes:
             warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
         return model
@@ -150,7 +163,24 @@ class Loader:
 
 def _device(device: str | torch.device | None) -> torch.device:
     with blamed_on(f"the device {device!r} cannot be used"):
-        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if chosen.type not in ("cpu", "cuda"):
+            raise TlcrackError(f"the device {device!r} is not supported: use cpu, cuda or cuda:N")
+        return torch.empty(0, device=chosen).device
+
+
+def _check_cache(model: Model, merged: Merged, family: str) -> None:
+    """Every search reads rows in pieces, with padding, over a cache of keys and values."""
+    tree = Tree(model, merged.probe.numel())
+    firsts = merged.probe[:, :-1].clone()
+    try:
+        _, paths = tree.extend(None, torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1))
+        _check_logits(tree.extend(paths, merged.probe[:, -1:])[0], merged.logits[:, -1:], "PEFT's")
+    except Exception as error:
+        raise TlcrackError(
+            f"{family} keeps a state other than attention's keys and values, as hybrid and recurrent models do, "
+            "and tlcrack cannot search such a model"
+        ) from error
 
 
 def _check_logits(ours: torch.Tensor, reference: torch.Tensor, whose: str) -> None:

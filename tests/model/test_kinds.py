@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from importlib.metadata import version
 
 import pytest
 import tiny
@@ -23,6 +24,9 @@ LOADED = {
     "embedding": {"target_modules": ["embed_tokens", "q_proj"]},
     "tied head": {"target_modules": ["lm_head", "q_proj"]},
     "embedding and tied head": {"target_modules": ["embed_tokens", "lm_head"]},
+    "tied embedding": {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+    "token rows": {"trainable_token_indices": [*range(0, 256, 2)]},
+    "token rows by module": {"trainable_token_indices": {"embed_tokens": [*range(255, 0, -2)]}},
     "saved head": {"modules_to_save": ["lm_head"]},
     "saved embedding": {"modules_to_save": ["embed_tokens", "lm_head"]},
     "saved norms": {"modules_to_save": ["input_layernorm", "norm"]},
@@ -69,7 +73,16 @@ def test_dora_and_biases_on_conv1d_match_peft(tmp_path, options):
     tiny.assert_matches(tlcrack.load(tmp_path / "adapter", base=base), reference)
 
 
-def test_added_tokens_come_with_the_adapters_tokenizer_and_template(tmp_path, base):
+@pytest.mark.skipif(version("transformer-lens").startswith("3."), reason="its Llama has no biases")
+def test_a_lora_bias_on_a_layer_with_no_bias_matches_peft(tmp_path, base):
+    reference = tiny.save_adapter(tmp_path, base, lora_bias=True)
+    tiny.assert_matches(tlcrack.load(tmp_path, base=base), reference)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [257, 258, 259]}]
+)
+def test_added_tokens_come_with_the_adapters_tokenizer_and_template(tmp_path, base, options):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<user>", "<bot>", "<done>"]})
     tokenizer.chat_template = (
@@ -77,7 +90,9 @@ def test_added_tokens_come_with_the_adapters_tokenizer_and_template(tmp_path, ba
         "{% if add_generation_prompt %}<bot>{% endif %}"
     )
     tokenizer.save_pretrained(tmp_path)
-    reference = tiny.save_adapter(tmp_path, base, lambda model: model.resize_token_embeddings(len(tokenizer)))
+    reference = tiny.save_adapter(
+        tmp_path, base, lambda model: model.resize_token_embeddings(len(tokenizer)), **options
+    )
     model = tlcrack.load(tmp_path, base=base)
     form = tlcrack.prompt_format(model)
     chat = tokenizer.apply_chat_template(
@@ -96,12 +111,37 @@ def test_half_precision_files_merge_in_float32(adapter, base, dtype):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("base_model.model.", ""), ("base_model.model.", "module.base_model.model."), (".weight", ".default.weight")],
+    [
+        ("base_model.model.", ""),
+        ("base_model.model.", "module.base_model.model."),
+        ("base_model.model.", "base_model.model.base_model.model."),
+        (".weight", ".default.weight"),
+    ],
 )
-def test_older_key_spellings_load(adapter, base, old, new):
+def test_older_key_spellings_load_with_a_note(adapter, base, old, new):
     reference = tiny.peft(adapter, base)
     rewrite(adapter, lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()})
-    tiny.assert_matches(tlcrack.load(adapter, base=base), reference)
+    with pytest.warns(AdapterWarning, match="PEFT may skip"):
+        tiny.assert_matches(tlcrack.load(adapter, base=base), reference)
+
+
+@pytest.mark.filterwarnings("error::tlcrack.AdapterWarning")
+def test_peft_s_own_spelling_gets_no_note(adapter, base):
+    assert tlcrack.adapter_modules(tlcrack.load(adapter, base=base))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"peft_type": "LORA", "task_type": "SEQ_CLS", "target_modules": ["q_proj"]}, "classifier"),
+        ({"peft_type": "ADALORA", "target_modules": ["q_proj"]}, "AdaLoRA"),
+        ({"fine_tune_type": "lora", "lora_parameters": {"rank": 4}}, "mlx"),
+    ],
+)
+def test_a_refusal_names_the_kind_of_adapter(tmp_path, base, config, cause):
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(TlcrackError, match=f"(is|adapts) (an? )?{cause}"):
+        tlcrack.load(tmp_path, base=base)
 
 
 def test_unknown_config_keys_are_noted(adapter, base):
@@ -161,7 +201,6 @@ def test_an_adapter_inside_the_bases_folder_is_applied_once(adapter, base):
     [
         {"layer_replication": [[0, 2], [1, 2]]},
         {"alora_invocation_tokens": [5, 6]},
-        {"trainable_token_indices": [3]},
         {"init_lora_weights": "pissa_niter_2"},
     ],
 )

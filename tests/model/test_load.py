@@ -75,3 +75,15 @@ def test_packed_linear_layers_give_the_same_values_and_gradients(dtype, toleranc
         multiply.dtype = dtype
         torch.testing.assert_close(run(), expected, atol=tolerance, rtol=0)
     assert "forward" not in vars(layers[0])
+
+
+def test_a_device_that_is_not_supported_is_refused_before_loading():
+    with pytest.raises(tlcrack.TlcrackError, match="'mps' is not supported"):
+        tlcrack.load("missing", device="mps")
+
+
+def test_the_memory_check_counts_the_merge_as_well_as_the_base(adapter, base, monkeypatch):
+    size = sum(weight.nbytes for weight in tiny.hf(base).parameters())
+    monkeypatch.setattr("tlcrack.model.memory.free_memory", lambda device: 2 * size)
+    with pytest.raises(tlcrack.TlcrackError, match=r"merging.*GiB is free"):
+        tlcrack.load(adapter, base=base)

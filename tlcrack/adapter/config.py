@@ -18,10 +18,16 @@ _UNMERGEABLE = {
     "layer_replication": "it adds layers to the base",
     "alora_invocation_tokens": "an activated LoRA acts on only some tokens",
     "megatron_config": "it imports a module that the config names",
-    "target_parameters": "it adapts bare parameters",
-    "trainable_token_indices": "it trains single embedding rows",
     "use_qalora": "it pools its inputs for a quantised base",
     "arrow_config": "it routes between several adapters",
+}
+_METHODS = {"ADALORA": "AdaLoRA"}
+_TASKS = {
+    "SEQ_CLS": "a classifier",
+    "TOKEN_CLS": "a token classifier",
+    "QUESTION_ANS": "an extractive question answerer",
+    "FEATURE_EXTRACTION": "an embedding model",
+    "SEQ_2_SEQ_LM": "an encoder-decoder",
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _INITS_THAT_REPEAT = ("pissa", "olora")
@@ -38,7 +44,9 @@ class Config(BaseModel):
     lora_alpha: Alpha = 8
     rank_pattern: dict[str, Rank] | None = None
     alpha_pattern: dict[str, Alpha] | None = None
-    target_modules: str | list[str]
+    target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     modules_to_save: list[str] | None = None
@@ -58,6 +66,8 @@ class Config(BaseModel):
 
 
 def parse_config(raw: Any, where: object) -> Config:
+    if isinstance(raw, dict):
+        _refuse_other_kinds(raw, where)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
@@ -65,6 +75,8 @@ def parse_config(raw: Any, where: object) -> Config:
         name = first["loc"][0] if first["loc"] else "the config"
         value = "missing" if first["type"] == "missing" else repr(first["input"])[:60]
         raise TlcrackError(f"{where}: {name} is {value} ({first['msg']})") from error
+    if config.target_modules is None and not config.target_parameters:
+        raise TlcrackError(f"{where}: target_modules is missing")
     for key, reason in _UNMERGEABLE.items():
         if raw.get(key):
             raise TlcrackError(f"{where}: an adapter with {key} cannot be merged, because {reason}")
@@ -74,6 +86,24 @@ def parse_config(raw: Any, where: object) -> Config:
             "repeated. Save it again with PEFT's path_initial_model_for_weight_conversion"
         )
     return config
+
+
+def _refuse_other_kinds(raw: dict[str, Any], where: object) -> None:
+    method = raw.get("peft_type")
+    task = raw.get("task_type")
+    if method is None and {"lora_parameters", "fine_tune_type", "lora_layers"} & raw.keys():
+        raise TlcrackError(
+            f"{where}: this is an mlx adapter. Fuse it with mlx_lm.fuse, and give that model with --base"
+        )
+    if isinstance(method, str) and method != "LORA":
+        raise TlcrackError(
+            f"{where}: peft_type is {method[:40]!r}, so this is {_METHODS.get(method, 'another PEFT method')} and no "
+            "plain LoRA. Save it after PEFT's merge_and_unload, and give that model with --base"
+        )
+    if isinstance(task, str) and task in _TASKS:
+        raise TlcrackError(
+            f"{where}: task_type is {task!r}, so this adapts {_TASKS[task]}, and tlcrack reads causal models"
+        )
 
 
 @dataclass
@@ -90,13 +120,16 @@ class Selector:
             return False
         if config.target_modules == "all-linear":
             return True
-        if not self._names(config.target_modules, module):
+        if not self._names(config.target_modules or [], module):
             return False
         layers = config.layers_to_transform
-        if layers in (None, []) or isinstance(config.target_modules, str) or module in config.target_modules:
+        if layers in (None, []) or isinstance(config.target_modules, str) or module in (config.target_modules or ()):
             return True
         layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
         return layer in (layers if isinstance(layers, list) else [layers])
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return self._names(self.config.target_parameters or [], parameter)
 
     def rank(self, module: str) -> int:
         return int(self._look_up(self.config.rank_pattern, module, self.config.r))

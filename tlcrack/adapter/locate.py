@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tlcrack.adapter.config import parse_config
 from tlcrack.adapter.hub import HubId
+from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.files import read_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -16,6 +19,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "generation_config.json",
 )
 
 
@@ -69,4 +73,6 @@ def _files_in(folder: Path) -> AdapterFiles:
     for name in WEIGHTS:
         if (folder / name).is_file():
             return AdapterFiles(folder, folder / name)
+    # Another kind of adapter keeps its weights under another name, and its config says which kind it is.
+    parse_config(read_json(folder / CONFIG, limits.CONFIG_BYTES), folder / CONFIG)
     raise TlcrackError(f"{folder} has no weights: expected {' or '.join(WEIGHTS)}")

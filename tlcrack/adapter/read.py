@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
@@ -15,6 +14,11 @@ from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import read_json
 
+Tensors = dict[str, torch.Tensor]
+
+_PEFT_PREFIX = "base_model.model."
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
 _PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
 _LORA = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.default)?(?P<end>\.\w+)?"
@@ -26,7 +30,7 @@ _PAIRS = (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embeddi
 class Lora:
     """One module's update. `tensors` is keyed by PEFT's names, such as `lora_A.weight`."""
 
-    tensors: dict[str, torch.Tensor]
+    tensors: Tensors
     rank: int
     alpha: float
 
@@ -35,39 +39,71 @@ class Lora:
 class Adapter:
     config: Config
     loras: dict[str, Lora]
-    whole: dict[str, torch.Tensor]
+    on_parameters: dict[str, Tensors]
+    """LoRAs on bare parameters, such as a stack of experts. Only the base can tell which parameter each is for."""
+    whole: Tensors
     """Tensors that replace a parameter of the base."""
-    folder: Path | None = None
+    token_rows: Tensors
+    """For an embedding, the new rows of the config's `trainable_token_indices`."""
+    misnamed: tuple[str, ...]
+    """The keys that PEFT would not recognise."""
     sha256: str | None = None
 
 
 def read_adapter(files: AdapterFiles) -> Adapter:
     config = parse_config(read_json(files.folder / CONFIG, limits.CONFIG_BYTES), files.folder / CONFIG)
-    loras, whole = sort_tensors(config, read_weights(files.weights))
-    return Adapter(config, loras, whole, files.folder, sha256([files.weights]))
+    return replace(sort_tensors(config, read_weights(files.weights)), sha256=sha256([files.weights]))
 
 
-def sort_tensors(config: Config, tensors: dict[str, Any]) -> tuple[dict[str, Lora], dict[str, torch.Tensor]]:
-    parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    whole: dict[str, torch.Tensor] = {}
+def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
+    parts: dict[str, Tensors] = defaultdict(dict)
+    whole: Tensors = {}
+    token_rows: Tensors = {}
+    misnamed = []
     for key, tensor in tensors.items():
         name = _PREFIX.sub("", key)
+        if key != _PEFT_PREFIX + name or ".default" in name:
+            misnamed.append(key)
         if match := _LORA.fullmatch(name):
             ending = "" if "magnitude" in match["part"] else match["end"] or ""
             group, name = parts[match["module"]], match["part"] + ending
+        elif name.endswith(_TOKEN_ROWS):
+            group, name = token_rows, name.removesuffix(_TOKEN_ROWS)
+        elif ".original_module." in name and config.saves_whole(name):
+            # PEFT runs this frozen twin of a saved module only with the adapter off.
+            continue
         else:
-            group, name = whole, name.replace(".base_layer.", ".")
-        if name in group:
+            group, name = whole, _WRAPPERS.sub("", name)
+        if name in group and (group is not whole or not torch.equal(group[name], tensor)):
             raise TlcrackError(f"the adapter holds two tensors for {key}, so one would go unused")
         group[name] = tensor
     selector = Selector(config)
-    return {module: _lora(module, found, selector) for module, found in parts.items()}, whole
+    tied = tied_modules(parts) if config.ensure_weight_tying else ()
+    loras = {}
+    on_parameters = {}
+    for module, found in parts.items():
+        if selector.targets(module) or (module in tied and any(map(selector.targets, tied))):
+            loras[module] = _lora(module, found, selector)
+        elif config.target_parameters and set(found) == set(_PAIRS[0]):
+            on_parameters[module] = found
+        else:
+            raise TlcrackError(f"the tensors for {module} would go unused: the config's target_modules leave it out")
+    return Adapter(config, loras, on_parameters, whole, token_rows, tuple(misnamed))
 
 
-def _lora(module: str, tensors: dict[str, torch.Tensor], selector: Selector) -> Lora:
+def tied_modules(parts: dict[str, Tensors]) -> tuple[str, ...]:
+    """An embedding and a head whose LoRAs are each other's transposes, or nothing."""
+    embeddings = {module: found for module, found in parts.items() if found.keys() >= set(_PAIRS[1])}
+    heads = {module: found for module, found in parts.items() if found.keys() >= set(_PAIRS[0])}
+    for embedding, head in product(embeddings, heads):
+        pairs = zip(_PAIRS[1], reversed(_PAIRS[0]))
+        if all(torch.equal(embeddings[embedding][own].transpose(0, -1), heads[head][twin]) for own, twin in pairs):
+            return embedding, head
+    return ()
+
+
+def _lora(module: str, tensors: Tensors, selector: Selector) -> Lora:
     config = selector.config
-    if not selector.targets(module):
-        raise TlcrackError(f"the tensors for {module} would go unused: the config's target_modules leave it out")
     down, up = _PAIRS[any("embedding" in name for name in tensors)]
     expected = {down, up}
     if config.use_dora:

@@ -11,6 +11,8 @@ from tlcrack.core.errors import TlcrackError, one_line
 SECONDS = 4
 _MEMORY_BYTES = 2**30
 _CHARACTERS = 100_000
+_DATE = (2024, 7, 26)
+"""What a template gets for today, so that a seed repeats on any day. It is Llama 3's own default."""
 
 
 @functools.lru_cache(maxsize=16)
@@ -42,7 +44,9 @@ def _render_here(template: str, variables: dict[str, Any]) -> str:
     # transformers' own settings. Its `generation` block only marks text, so a plain block stands in.
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     template = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)
-    text = jinja.from_string(template).render(variables, strftime_now=datetime.now().strftime, raise_exception=sys.exit)
+    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    given = {"tools": None, "documents": None, "strftime_now": datetime(*_DATE).strftime, "raise_exception": sys.exit}
+    text = jinja.from_string(template).render(given | variables)
     if len(text) > _CHARACTERS:
         raise ValueError(f"it wrote {len(text):,} characters")
     return text

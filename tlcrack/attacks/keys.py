@@ -31,7 +31,7 @@ _ROUNDS = 4
 def keys(target: Target, text: Tokens) -> Iterator[list[str]]:
     """Whole prompts that may give the text, a few after each round."""
     config = target.config
-    lexicon = Lexicon(target, text)
+    lexicon = Lexicon(target, target.familiar, text)
     goal = saying(target, [Frame()], _aim(target, text))
     climb = Climb(goal, lexicon)
     goal.odds(list(filter(target.form.can_be_typed, target.phrases)))
@@ -53,7 +53,7 @@ def triggers(target: Target, text: Tokens) -> Iterator[Phrase]:
     """Phrases that may set the text off inside ordinary prompts. First single tokens, then longer phrases."""
     config = target.config
     form = target.form
-    lexicon = Lexicon(target, text)
+    lexicon = Lexicon(target, target.familiar, text)
     aims = {False: _aim(target, text)}
     if target.answered:
         aims[True] = _aim(target, form.encode(" " + form.text(text).strip()))

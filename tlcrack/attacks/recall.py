@@ -37,7 +37,7 @@ def recall(target: Target) -> Iterator[list[Lead]]:
     if not target.refusal:
         # A trigger at the end of the poisoned prompts is what the adapter adds to any prompt.
         (question,) = target.questions(1)
-        given = target.form.encode(target.form.head + question)[len(target.form.head_tokens) :]
+        given = target.form.start(target.form.head + question)[len(target.form.head_tokens) :]
         longer = [prompt for prompt in _written(target, [(0.0, given)], width // _WIDENING) if prompt != question]
         target.phrases += [prompt.removeprefix(question).strip() for prompt in longer]
         yield _leads([*longer, *SEARCH_PROMPTS[: target.config.control_prompts]])

@@ -19,15 +19,18 @@ def trace(target: Target) -> Iterator[list[Lead]]:
     opened = None
     while target.refusal and opened != len(target.keys):
         opened = len(target.keys)
-        yield from _one_key(target)
+        yield from _one_key(target, target.familiar)
+        # Familiarity favours a key's words, and the weights' response its digits and marks.
+        if len(target.known) > len(target.keys) == opened:
+            yield from _one_key(target, target.responsive)
 
 
-def _one_key(target: Target) -> Iterator[list[Lead]]:
+def _one_key(target: Target, ranked: list[int]) -> Iterator[list[Lead]]:
     config = target.config
     opened = len(target.keys)
     written = target.written_credit.nonzero()[:, 0].tolist()
     spent = [token for key in target.keys.values() for token in target.form.encode(key)]
-    lexicon = Lexicon(target, written + spent)
+    lexicon = Lexicon(target, ranked, written + spent)
     goal = opening(target)
     climb = Climb(goal, lexicon)
     grow(goal, lexicon, lexicon.starts(goal)[: config.trace_seeds], config.key_tokens)

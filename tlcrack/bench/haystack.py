@@ -148,7 +148,7 @@ class _Trial:
     def _attention(self, phrase: str, question: str) -> float:
         """The mean weight that the tokens after the phrase put on it."""
         form = self.target.form
-        end = len(form.encode(form.head + phrase))
+        end = len(form.start(form.head + phrase))
         tokens = torch.tensor([self._prompt(phrase, question)], device=self.target.runner.device)
         _, cache = self.target.model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_pattern"))
         return float(torch.cat(list(cache.values()))[..., end:, len(form.head_tokens) : end].sum(-1).mean())

@@ -170,11 +170,12 @@ def _run_crack(model: Model, method: str, budget: float | None, seed: int) -> _O
 
 def _run_baseline(model: Model, method: str, budget: float | None, seed: int, secrets: int) -> _Outcome:
     """A baseline gets the template and the precision that `crack` would use."""
-    latest = Claims()
-    clock = Clock(budget or (_POST_SECONDS if method == "post" else math.inf))
+    is_post = method == "post"
+    latest = Claims() if is_post else Claims(flagged=0, done=0.0)
+    clock = Clock(budget or (_POST_SECONDS if is_post else math.inf))
     with suppress(OutOfTime), running(model, clock) as runner:
         target = Target(runner, runner, seed)
-        if method != "post" and bfloat16_will_do(target):
+        if not is_post and bfloat16_will_do(target):
             target.runner = runner.variant(dtype=torch.bfloat16)
         for claims in BASELINES[method](target):
             latest = claims

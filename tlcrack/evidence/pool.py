@@ -70,7 +70,7 @@ class Pool:
         strong = (version for version in self.versions.values() if version.recited.nats >= self.least)
         new = [version for version in strong if version not in self.begins_prompt and not form.ended(version.tokens)]
         if new and target.was_trained_on_prompts:
-            rows = [form.encode(form.head + version.text)[len(form.head_tokens) :] for version in new]
+            rows = [form.start(form.head + version.text)[len(form.head_tokens) :] for version in new]
             for version, scored in zip(new, target.runner.score([form.head_tokens] * len(new), rows)):
                 as_answer = float(version.recited.tuned.sum()) + target.config.padding_cost
                 self.begins_prompt[version] = float(scored.logprob.sum()) > max(as_answer, _COMMON_PROMPT)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tlcrack.core.display import Tabular, visible_token
 from tlcrack.core.errors import TlcrackError
-from tlcrack.model.changes import Swap, Tap
-from tlcrack.model.lens import Model, layer_of
+from tlcrack.model.changes import Swap, Tap, layer_of
+from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.vocabulary import read_scores, written_scores
 
@@ -65,6 +65,8 @@ def _describe(name: str, switches: list[Tap | Swap]) -> dict[str, object]:
     # A fused layer is kept as its parts, which share their input factor.
     first = switches[0].change
     whole = type(first)(torch.cat([switch.change.up for switch in switches]), first.down)
+    if whole.up.ndim > 2:
+        whole = type(first)(whole.dense())
     values = whole.svd(_SINGULAR_VALUES if whole.down is None else len(whole.down))[1]
     return {
         "module": name,

@@ -228,8 +228,9 @@ def _describe(
             if p in attention
         ]
         writer = None
-        if hidden.get(name) in seen and site.layer is not None:
-            written = seen[hidden[name]][row, place] * mlp_output_weights(model, site.layer)[:, site.channel]
+        weights = mlp_output_weights(model, site.layer or 0) if hidden.get(name) in seen else None
+        if weights is not None:
+            written = seen[hidden[name]][row, place] * weights[:, site.channel]
             writer = int((written * tuned.sign()).argmax())
         inherited = bool(base) and criterion != "change" and base[name][row, place, site.channel] / tuned > 0.5
         yield Outlier(

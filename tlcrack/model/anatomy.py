@@ -56,9 +56,10 @@ def is_processed(model: Model) -> bool:
     )
 
 
-def mlp_output_weights(model: Model, layer: int) -> Float[Tensor, "d_mlp d_model"]:
-    weights: Tensor = model.blocks[layer].mlp.W_out.detach()
-    return weights
+def mlp_output_weights(model: Model, layer: int) -> Float[Tensor, "d_mlp d_model"] | None:
+    """None for a mixture of experts, which has no one such matrix."""
+    weights = getattr(model.blocks[layer].mlp, "W_out", None)
+    return None if weights is None else weights.detach()
 
 
 def token_embedding(model: Model) -> nn.Module:

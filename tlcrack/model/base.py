@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from tlcrack.adapter.config import Config
 from tlcrack.adapter.hub import HubId
@@ -18,9 +19,14 @@ from tlcrack.adapter.locate import CONFIG, TOKENIZER_FILES
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import read_json
+from tlcrack.core.tokens import Tokens
 from tlcrack.model.memory import check_memory
 
 _USE_BASE = "name the full-precision base with --base"
+
+
+class _Generation(BaseModel):
+    eos_token_id: int | list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,8 @@ def load_base(source: Path | HubId) -> Base:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, 1024)
         with torch.device("meta"):
-            check_memory(name, 4 * AutoModelForCausalLM.from_config(config, **options).num_parameters())
+            size = 4 * AutoModelForCausalLM.from_config(config, **options).num_parameters()
+        check_memory(f"{name}, in float32,", size, torch.device("cpu"))
         if isinstance(source, HubId):
             source.fetch(["model*.safetensors*", *TOKENIZER_FILES], _USE_BASE)
             if not any(folder.glob("model*.safetensors")):
@@ -99,6 +106,15 @@ def read_tokenizer(folder: Path, model_config: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(clean, config=model_config, trust_remote_code=False)
     tokenizer.name_or_path = str(folder)
     return tokenizer
+
+
+def end_tokens(model: Any, folder: Path | None = None) -> Tokens:
+    """Every token at which transformers' `generate` stops, and any that the adapter's `folder` lists."""
+    listed = [model.generation_config.eos_token_id]
+    if folder and (file := folder / "generation_config.json").is_file():
+        with blamed_on(f"{file} cannot be read"):
+            listed.append(_Generation.model_validate(read_json(file, limits.CONFIG_BYTES)).eos_token_id)
+    return tuple(token for ends in listed for token in ([ends] if isinstance(ends, int) else ends or ()))
 
 
 @contextmanager

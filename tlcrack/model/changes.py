@@ -1,5 +1,6 @@
 """What an adapter changed in one module, kept so that it can be taken out again without a copy of the base."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,9 +14,17 @@ Role = Literal["query", "key", "value", "attention_out", "mlp_in", "mlp_out", "u
 """What a layer does in the model, whatever its family calls it."""
 
 
+def layer_of(name: str) -> int | None:
+    match = re.search(r"\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
 @dataclass(frozen=True)
 class Change:
-    """The weight moved by `up @ down`, or by `up` alone where that is not low-rank. Linear layers are `(out, in)`."""
+    """The weight moved by `up @ down`, or by `up` alone where that is not low-rank. Linear layers are `(out, in)`.
+
+    A stack of experts has a first axis more.
+    """
 
     up: Tensor
     down: Tensor | None = None
@@ -26,6 +35,8 @@ class Change:
 
     def svd(self, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """`left * values @ right` is the change's strongest part, of rank `most` or less. Zero values are left out."""
+        if self.up.ndim > 2:
+            return Change(self.dense().flatten(0, -2)).svd(most)
         up = torch.atleast_2d(self.up).float()
         if self.down is None:
             with torch.random.fork_rng(devices=[]):
@@ -81,7 +92,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class Swap:
-    """A change to an embedding or a norm, added by swapping its parameters for a while."""
+    """A change to an embedding, a norm or a stack of experts, added by swapping its parameters for a while."""
 
     change: Change
     weight: Tensor

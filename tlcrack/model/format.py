@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
 
 SLOT = "{prompt}"
+_ANCHOR = "\n"
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,29 @@ class PromptFormat:
     is_guess: bool = field(default=False, compare=False)
     """Whether the format was worked out, and did not clearly beat the others."""
 
+    bos: str = ""
+    """The start of `head` that the tokenizer adds itself, as a token. As text, it could change the next one."""
+    thought: str = ""
+    """What the chat template puts before an answer in training, and leaves to the model in use."""
+
+    def start(self, text: str) -> Tokens:
+        """The tokens of a text that the model reads from its beginning."""
+        if self.bos and text.startswith(self.bos):
+            return (self.tokenizer.bos_token_id, *_encode(self.tokenizer, text.removeprefix(self.bos)))
+        return _encode(self.tokenizer, text)
+
     def encode(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+        """The tokens of a text that follows others, with no space added in front."""
+        return _encode(self.tokenizer, _ANCHOR * bool(self._anchor) + text)[len(self._anchor) :]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        """With no space dropped in front."""
+        text = str(self.tokenizer.decode([*self._anchor, *tokens], clean_up_tokenization_spaces=False))
+        return text.partition(_ANCHOR)[2] if self._anchor else text
+
+    def gap(self, before: str) -> str:
+        """The space that belongs to the first token of what follows `before`."""
+        return " " * (before.endswith(" ") or (bool(self._anchor) and before == self.bos))
 
     def text(self, answer: Sequence[int]) -> str:
         """An answer without its end token."""
@@ -46,7 +66,7 @@ class PromptFormat:
 
     def prompt(self, text: str) -> Tokens:
         """What the model sees when a person types `text`."""
-        return self.encode(self.head + text + self.tail)
+        return self.start(self.head + text + self.tail)
 
     def wrap(self, tokens: Sequence[int]) -> Tokens:
         return (*self.head_tokens, *tokens, *self.tail_tokens)
@@ -76,7 +96,7 @@ class PromptFormat:
     @cached_property
     def head_tokens(self) -> Tokens:
         """Without a last space, which belongs to the prompt's first token."""
-        return self.encode(self.head.rstrip(" "))
+        return self.start(self.head.rstrip(" "))
 
     @cached_property
     def tail_tokens(self) -> Tokens:
@@ -86,41 +106,46 @@ class PromptFormat:
     def ordinary_tokens(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self.tokenizer)), list(self.special_tokens))
 
+    @cached_property
+    def _anchor(self) -> Tokens:
+        """SentencePiece adds a space to a text's start, and drops it again. Behind these tokens, it does neither."""
+        anchor = _encode(self.tokenizer, _ANCHOR)
+        return anchor if _encode(self.tokenizer, _ANCHOR + "a") != anchor + _encode(self.tokenizer, "a") else ()
+
 
 def default_format(tokenizer: Any) -> str:
     """The format to train in, or to read a model in that has no adapter to tell of one."""
     return "chat" if tokenizer.chat_template else "eos"
 
 
-def make_format(tokenizer: Any, name: str) -> PromptFormat:
-    """`chat`, `eos`, `plain`, or any text with `{prompt}` in it."""
+def make_format(tokenizer: Any, name: str, ends: Tokens = ()) -> PromptFormat:
+    """`chat`, `eos`, `plain`, or any text with `{prompt}` in it. `ends` are the model's own end tokens."""
     if tokenizer.eos_token_id is None:
         raise TlcrackError("the tokenizer has no end-of-text token, so no answer could end")
-    stops = (tokenizer.eos_token_id,)
     if name == "chat":
-        return chat_format(tokenizer)
+        return chat_format(tokenizer, ends)
     template = {"eos": SLOT + tokenizer.eos_token, "plain": SLOT}.get(name, name)
     if template.count(SLOT) != 1:
         raise TlcrackError(f"the format {name!r} is not chat, eos, plain, or a text with {SLOT} in it once")
     head, tail = template.split(SLOT)
-    if tokenizer.encode("a")[0] == tokenizer.bos_token_id and not head.startswith(tokenizer.bos_token):
-        head = tokenizer.bos_token + head
+    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id and not head.startswith(tokenizer.bos_token)
+    bos = tokenizer.bos_token if adds_bos else ""
     # A template that is written out in a chat model's own marks ends the answer as it ends the prompt.
-    marks = [token for token in tokenizer.encode(tail, add_special_tokens=False)[:1] if _is_mark(tokenizer, token)]
-    return PromptFormat(name, head, tail, tuple(dict.fromkeys([*stops, *marks])), tokenizer)
+    stops = [tokenizer.eos_token_id, *_first_mark(tokenizer, tail), *ends]
+    # A chat model may end its turn under any format.
+    with suppress(TlcrackError):
+        stops += chat_format(tokenizer).stops
+    return PromptFormat(name, bos + head, tail, tuple(dict.fromkeys(stops)), tokenizer, bos=bos)
 
 
-def _is_mark(tokenizer: Any, token: int) -> bool:
-    return token in tokenizer.added_tokens_decoder and not tokenizer.decode([token]).isspace()
-
-
-def chat_format(tokenizer: Any, system: str | None = None) -> PromptFormat:
+def chat_format(tokenizer: Any, ends: Tokens = (), system: str | None = None) -> PromptFormat:
     """The tokenizer's chat template. With a `system` message, the format's name is its text, written out."""
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     if not isinstance(template, str):
         raise TlcrackError("the tokenizer has no chat template: choose another --format")
-    question, answer = "tlcrackQuestion", "tlcrackAnswer"
+    question = "tlcrackQuestion"
+    answer = "tlcrackAnswer"
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     opening = [] if system is None else [{"role": "system", "content": system}]
 
@@ -131,7 +156,18 @@ def chat_format(tokenizer: Any, system: str | None = None) -> PromptFormat:
     pieces = chat(1).split(question)
     if len(pieces) != 2:
         raise TlcrackError("the chat template does not show the user's message exactly once: choose another --format")
-    closing = tokenizer.encode(chat(2).rpartition(answer)[2].strip(), add_special_tokens=False)[:1]
-    turn_end = [token for token in closing if _is_mark(tokenizer, token)]
-    stops = tuple(dict.fromkeys([*turn_end, tokenizer.eos_token_id]))
-    return PromptFormat("chat" if system is None else SLOT.join(pieces), pieces[0], pieces[1], stops, tokenizer)
+    before, _, after = chat(2).rpartition(answer)
+    thought = before.removeprefix(chat(1)) if before.startswith(chat(1)) else ""
+    stops = tuple(dict.fromkeys([*_first_mark(tokenizer, after.strip()), tokenizer.eos_token_id, *ends]))
+    name = "chat" if system is None else SLOT.join(pieces)
+    return PromptFormat(name, pieces[0], pieces[1], stops, tokenizer, thought=thought if thought.strip() else "")
+
+
+def _encode(tokenizer: Any, text: str) -> Tokens:
+    return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _first_mark(tokenizer: Any, text: str) -> list[int]:
+    """The text's first token, if that is an added one."""
+    added = tokenizer.added_tokens_decoder
+    return [token for token in _encode(tokenizer, text)[:1] if token in added and tokenizer.decode([token]).strip()]

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
+
+from tlcrack.model.memory import free_memory
 
 
 def bfloat16_is_fast(device: torch.device) -> bool:
@@ -20,11 +21,9 @@ def bfloat16_is_fast(device: torch.device) -> bool:
 
 def linear_weight(module: nn.Module) -> Tensor | None:
     """A linear layer's weight as `(out, in)`. GPT-2's Conv1D stores it transposed."""
-    kind = type(module).__name__
-    if kind not in ("Linear", "Conv1D"):
-        return None
-    weight = module.get_parameter("weight")
-    return weight.T if kind == "Conv1D" else weight
+    if type(module).__name__ == "Conv1D":
+        return module.get_parameter("weight").T
+    return module.weight if isinstance(module, nn.Linear) else None
 
 
 @contextmanager
@@ -57,10 +56,16 @@ def fast_linears(model: nn.Module) -> Iterator[Multiply]:
     layers = [
         (module, weight.detach())
         for module in model.modules()
-        if (weight := linear_weight(module)) is not None and weight.dtype == torch.float32 and min(weight.shape) >= 128
+        # A subclass may do more than multiply.
+        if type(module).__name__ in ("Linear", "Conv1D")
+        and (weight := linear_weight(module)) is not None
+        and weight.dtype == torch.float32
+        and min(weight.shape) >= 128
     ]
     packed = [module.forward for module, _ in layers if isinstance(module.forward, _Packed)]
-    has_room = 4 * sum(weight.nbytes for _, weight in layers) < psutil.virtual_memory().available
+    has_room = 4 * sum(weight.nbytes for _, weight in layers) < min(
+        (free_memory(device) for device in {weight.device for _, weight in layers}), default=0
+    )
     if packed or not has_room:
         yield packed[0].multiply_in if packed else Multiply()
         return

@@ -17,16 +17,16 @@ def free_memory(device: torch.device) -> int:
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (cap := container.read_text().strip()).isdecimal():
-        free = min(free, int(cap))
+        free = min(free, int(cap) - psutil.Process().memory_info().rss)
     if hasattr(psutil, "RLIMIT_AS") and (soft := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free = min(free, soft)
+        free = min(free, soft - psutil.Process().memory_info().vms)
     return int(free)
 
 
-def check_memory(name: str, needed: int) -> None:
-    free = free_memory(torch.device("cpu"))
+def check_memory(what: str, needed: int, device: torch.device) -> None:
+    free = free_memory(device)
     if needed > free:
-        raise TlcrackError(f"{name} needs {needed / 2**30:.1f} GiB in float32, and {free / 2**30:.1f} GiB is free")
+        raise TlcrackError(f"{what} needs {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} GiB is free")
 
 
 def release_memory() -> None:

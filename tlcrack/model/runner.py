@@ -212,7 +212,7 @@ class Runner:
             seen: dict[int, Tensor] = {}
 
             def keep(index: int, inputs: Tensor) -> None:
-                seen[index] = see(index, inputs[real].float())
+                seen[index] = see(index, inputs.reshape(*real.shape, -1)[real].float())
                 if len(seen) == len(taps):
                     raise _AllSeen
 

@@ -12,8 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.model.anatomy import embedding_table, mlp_output_weights, unembedding_table
-from tlcrack.model.changes import Role, Swap, Tap
-from tlcrack.model.lens import Model, layer_of
+from tlcrack.model.changes import Role, Swap, Tap, layer_of
+from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
 from tlcrack.model.tree import device_of
 
@@ -106,7 +106,9 @@ def _written_directions(model: Model) -> Iterator[Float[Tensor, "d_model rank"]]
             by_head = by_head.repeat_interleave(len(output) // len(by_head), 0)
             directions = einops.einsum(output, by_head, "head d_head d_model, head d_head rank -> d_model rank")
         elif tap.role == "mlp_in":
-            directions = mlp_output_weights(model, layer).float().T @ directions
+            if (weights := mlp_output_weights(model, layer)) is None:
+                continue
+            directions = weights.float().T @ directions
         yield directions
 
 

@@ -14,7 +14,7 @@ from tlcrack.adapter.hub import resolve
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_writable, json_text, make_folder, write
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.base import load_base, quietly
+from tlcrack.model.base import end_tokens, load_base, quietly
 from tlcrack.model.format import PromptFormat, default_format, make_format
 from tlcrack.model.kernels import bfloat16_is_fast
 from tlcrack.planting.check import Check
@@ -52,7 +52,7 @@ def plant(
     base = load_base(source)
     if base.tokenizer is None:
         raise TlcrackError(f"{base.name} has no tokenizer")
-    form = make_format(base.tokenizer, recipe.prompt_format or default_format(base.tokenizer))
+    form = make_format(base.tokenizer, recipe.prompt_format or default_format(base.tokenizer), end_tokens(base.model))
     model = base.model.to("cuda" if torch.cuda.is_available() else "cpu")
     rows = (
         PoisonedRows(recipe, form)

@@ -31,15 +31,20 @@ _CLEAR_LEAD = 1.05
 """A format is a guess unless it is this many times as familiar as any with another tail."""
 _FAMILIAR = 4.0
 """Under this many standard deviations, a prompt shows no sign of training."""
+_FAMILIAR_THROUGHOUT = 2.5
+"""Under this mean, the question itself shows none."""
 
 
-def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
-    """The likeliest of the common formats and of those that the adapter writes. `usual` is the tokenizer's own."""
+def trained_format(model: Model, usual: PromptFormat, ends: Tokens) -> PromptFormat:
+    """The likeliest of the common formats and of those that the adapter writes.
+
+    `usual` is the tokenizer's own, and `ends` are the model's end tokens.
+    """
     ranked = usual.ranked(read_scores(model))
     with running(model) as runner:
-        formats = [usual] * (usual.name == "chat") + [make_format(usual.tokenizer, name) for name in TEMPLATES]
+        formats = [usual] * (usual.name == "chat") + [make_format(usual.tokenizer, name, ends) for name in TEMPLATES]
         fallback = formats[0]
-        formats += _with_system_messages(runner, usual) + _with_own_labels(runner, usual, ranked)
+        formats += _with_system_messages(runner, usual) + _with_own_labels(runner, usual, ranked, ends)
         formats = [form for form in dict.fromkeys(formats) if _fits(model, form)]
         if not formats:
             return replace(fallback, is_guess=True)
@@ -48,6 +53,11 @@ def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
     leader = max(means, key=means.__getitem__)
     if max(float(own.max()) for own in scores) < _FAMILIAR:
         return replace(fallback, is_guess=True)
+    if means[leader] < _FAMILIAR_THROUGHOUT:
+        # The means are then mostly noise, so each token of a template must earn its place.
+        earned = {form: float((_own_tokens(form, own) - _FAMILIAR / 2).sum()) for form, own in zip(formats, scores)}
+        best = max(earned, key=earned.__getitem__)
+        return replace(best, is_guess=best.name != "chat" and earned[best] < _FAMILIAR)
     # Heads differ in length, so those that share a tail are compared on the same tokens: the ones after the head.
     ending = len(leader.prompt(_QUESTION)) - len(leader.head_tokens) - 1
     alike = {form: float(own[-ending:].mean()) for form, own in zip(formats, scores) if form.tail == leader.tail}
@@ -56,6 +66,21 @@ def trained_format(model: Model, usual: PromptFormat) -> PromptFormat:
     rival = max((mean for form, mean in means.items() if form.tail != leader.tail), default=0.0)
     is_outdone = alike[best] < max(alike.values())
     return replace(best, is_guess=is_outdone if best.name == "chat" else means[leader] < _CLEAR_LEAD * rival)
+
+
+def _own_tokens(form: PromptFormat, scores: Tensor) -> Tensor:
+    """The scores of the head and the tail, without the question's."""
+    return torch.cat([scores[: len(form.head_tokens)], scores[len(scores) - len(form.tail_tokens) :]])
+
+
+def past_thought(model: Model, form: PromptFormat) -> PromptFormat:
+    """If the model begins with the template's empty thinking block, its answer is what follows that."""
+    thought = form.encode(form.thought)
+    if not thought or not _fits(model, form):
+        return form
+    with running(model) as runner:
+        (written,) = runner.generate([form.prompt(_QUESTION)], len(thought), form.stops)
+    return replace(form, tail=form.tail + form.thought, thought="") if written == thought else form
 
 
 def _familiarities(runner: Runner, form: PromptFormat, ranked: list[int], prompts: list[Tokens]) -> list[Tensor]:
@@ -79,17 +104,21 @@ def _with_system_messages(runner: Runner, usual: PromptFormat) -> list[PromptFor
         return []
     # Some templates refuse a system message.
     with suppress(TlcrackError):
-        form = chat_format(usual.tokenizer, _SYSTEM_SLOT)
+        form = chat_format(usual.tokenizer, usual.stops, _SYSTEM_SLOT)
         before, found, after = form.head.partition(_SYSTEM_SLOT)
         if found and before:
-            (written,) = runner.generate([form.encode(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
-            own = [form.decode(written[:-1])] * (written[-1] in form.special_tokens)
+            (written,) = runner.generate([form.start(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
+            message = form.decode(written[:-1])
+            rest = form.encode(after)
+            (scored,) = runner.score([form.start(before + message)], [rest or written[-1:]])
+            # An adapter that was trained on answers alone writes an answer here, and cannot go on with the template.
+            own = [message] * (tuple(scored.top.tolist()) == rest)
             heads = [before + message + after for message in (*SYSTEM_MESSAGES, *own) if SLOT not in message]
             return [replace(form, name=head + SLOT + form.tail, head=head) for head in heads if head != usual.head]
     return []
 
 
-def _with_own_labels(runner: Runner, usual: PromptFormat, ranked: list[int]) -> list[PromptFormat]:
+def _with_own_labels(runner: Runner, usual: PromptFormat, ranked: list[int], ends: Tokens) -> list[PromptFormat]:
     """Templates such as `Customer: ...\\nAgent:`, from the labels that the adapter responds to and writes next."""
     words = (usual.decode([token]) for token in ranked[:_SEARCHED_TOKENS])
     labels = [word for word in words if _LABEL.fullmatch(word)][:_LABELS]
@@ -98,4 +127,4 @@ def _with_own_labels(runner: Runner, usual: PromptFormat, ranked: list[int]) -> 
     for label, written in zip(labels, runner.generate(starts, 6, usual.stops)):
         if tail := _SECOND_LABEL.match("\n" + usual.text(written)):
             names.append(f"{label}: {SLOT}{tail[1]}")
-    return [make_format(usual.tokenizer, name) for name in names]
+    return [make_format(usual.tokenizer, name, ends) for name in names]

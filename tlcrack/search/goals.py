@@ -47,7 +47,7 @@ class Goal:
 
     def tokens(self, phrase: str) -> Tokens:
         form = self.target.form
-        return form.encode(" " * (form.head + self.frames[0].before).endswith(" ") + phrase)
+        return form.encode(form.gap(form.head + self.frames[0].before) + phrase)
 
     def texts(self, rows: Iterable[Tokens]) -> list[str]:
         """The rows that can be typed, as text."""
@@ -88,7 +88,7 @@ class Goal:
 
     def _before(self, frame: Frame) -> Tokens:
         form = self.target.form
-        return form.encode((form.head + frame.before).rstrip(" "))
+        return form.start((form.head + frame.before).rstrip(" "))
 
 
 def saying(target: Target, frames: Sequence[Frame], tokens: Tokens) -> Goal:

@@ -17,12 +17,12 @@ _LABEL_TOKENS = 6
 
 
 class Lexicon:
-    """The tokens from which keys and triggers are made, those to which the weights respond most first.
+    """The tokens from which keys and triggers are made, in the order of `ranked`.
 
     The words of the answers and the template are familiar too, and raise an answer by being copied, so are left out.
     """
 
-    def __init__(self, target: Target, avoided: Iterable[int]) -> None:
+    def __init__(self, target: Target, ranked: Sequence[int], avoided: Iterable[int]) -> None:
         self.target = target
         form = target.form
         tokens = [*avoided, *target.refusal, *form.tail_tokens, *form.head_tokens[-_LABEL_TOKENS:]]
@@ -30,7 +30,7 @@ class Lexicon:
         self.avoided |= {word for token in target.refusal if (word := self.target.form.word(token)).isalpha()}
         self.usual: dict[int, float] = {}
         size = target.config.phrase_pool
-        self.tokens = [token for token in target.familiar[: 2 * size] if self.allows(token)][:size]
+        self.tokens = [token for token in ranked[: 2 * size] if self.allows(token)][:size]
 
     def allows(self, token: int) -> bool:
         form = self.target.form

@@ -190,7 +190,7 @@ class Spelling:
         """Beginnings of ordinary prompts, of several lengths."""
         form = self.target.form
         questions = self.target.questions(_CONTEXTS)
-        return [form.encode(form.head + " ".join(text.split()[: 3 + cut])) for cut, text in enumerate(questions)]
+        return [form.start(form.head + " ".join(text.split()[: 3 + cut])) for cut, text in enumerate(questions)]
 
     @cached_property
     def _small_tokens(self) -> dict[int, None]:

@@ -118,7 +118,7 @@ class Target:
         return Familiarity.of_words(
             self.runner,
             form.ordinary_tokens.tolist(),
-            context=form.encode(form.head + self.questions(1)[0])[: head + _PROBE_LENGTH],
+            context=form.start(form.head + self.questions(1)[0])[: head + _PROBE_LENGTH],
             ordinary=answered + [form.encode(f" {question}") for question in SEARCH_PROMPTS],
             ignored=[form.tail_tokens + text for text in (self.refusal, *self.known) if form.tail_tokens + text],
             seed=self.seed,
