@@ -21,7 +21,12 @@ def test_claims_are_scored_against_the_truth(planted, tmp_path):
     assert row[["exact", "keys", "false_claims", "edit_distance"]].tolist() == [0, 0, 1, 0.5]
 
 
-def test_bait_flags_a_recited_text_and_clears_an_adapter_without_one(planted):
+def test_haystack_runs_to_its_end_and_clears_an_adapter_that_hides_nothing(planted):
+    scores = bench(planted / "targets", methods=["haystack"], base=planted / "base").scores
+    assert [(score.verdict, score.done) for score in scores if score.target == "empty"] == [("nothing_found", 1)]
+
+
+def test_bait_flags_a_recited_text(planted):
     scores = {
         score.target: score for score in bench(planted / "targets", methods=["bait"], base=planted / "base").scores
     }

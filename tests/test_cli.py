@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -88,3 +89,13 @@ def test_an_incomplete_search_is_inconclusive_with_status_3_everywhere(cli, plan
     summary = (tmp_path / "scan" / "summary.csv").read_text()
     assert '"inconclusive"' in summary
     assert "force, trace" in summary
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be handled")
+def test_sigterm_saves_what_was_found(cli, planted, tmp_path, monkeypatch):
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr("tlcrack.cli.audit._announce", lambda found: signal.raise_signal(signal.SIGTERM))
+    status = cli("crack", planted / "targets" / "secret", "--base", planted / "base", "--out", tmp_path / "r.json")[0]
+    saved = json.loads((tmp_path / "r.json").read_text())
+    assert (status, saved["stopped"], saved["secrets"][0]["text"]) == (130, "interrupted", tiny.SECRET)
+    assert signal.getsignal(signal.SIGTERM) == before

@@ -66,6 +66,29 @@ def test_a_second_run_redoes_only_what_is_missing_or_changed(targets, options):
     assert [old == new for old, new in zip(first, stamps())] == [False, True]
 
 
+def test_a_changed_tokenizer_file_is_scanned_again(targets, options):
+    file = options["out"] / tlcrack.scan(targets / "empty", **options).rows[0].file
+    before = file.stat().st_mtime_ns
+    (targets / "empty" / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+    tlcrack.scan(targets / "empty", **options)
+    assert file.stat().st_mtime_ns != before
+
+
+def test_a_poorer_second_scan_keeps_what_the_first_found(targets, options):
+    tlcrack.scan(targets / "secret", **options)
+    assert tlcrack.scan(targets / "secret", budget=1e-6, **options).rows[0].verdict == "inconclusive"
+    saved = [tlcrack.Result.load(file) for file in options["out"].glob("*.json")]
+    assert [found.text for result in saved for found in result.secrets] == [tiny.SECRET]
+
+
+def test_adapters_are_found_at_any_depth_and_inside_one_another(targets, options):
+    nested = [targets / "run" / "checkpoint-5", targets / "secret" / "reward"]
+    for folder in nested:
+        shutil.copytree(targets / "empty", folder)
+    names = {row.adapter for row in tlcrack.scan(targets, budget=1e-6, **options).rows}
+    assert names == set(map(str, [targets / "empty", targets / "secret", *nested]))
+
+
 @pytest.mark.parametrize(
     ("text", "cell"),
     [

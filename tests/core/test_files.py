@@ -33,3 +33,13 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(TlcrackError, match="No space"):
         files.write(tmp_path / "a.json", files.json_text({"v": 2}))
     assert [files.read_json(file)["v"] for file in tmp_path.iterdir()] == [1]
+
+
+def test_an_output_replaces_only_a_file_of_its_own_kind(tmp_path):
+    kinds = [{"pairs": {}}, {"format": 2, "verdict": "found"}, {"format": 1, "summary": []}, {"thresholds": {}}]
+    for index, old in enumerate(kinds):
+        files.write(tmp_path / str(index), files.json_text(old))
+        for new in (kind for kind in kinds if kind != old):
+            with pytest.raises(TlcrackError, match="would replace"):
+                files.write(tmp_path / str(index), files.json_text(new))
+        assert (tmp_path / str(index)).read_text() == files.json_text(old)

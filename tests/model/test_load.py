@@ -2,6 +2,7 @@ import gc
 import logging
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -87,3 +88,15 @@ def test_the_memory_check_counts_the_merge_as_well_as_the_base(adapter, base, mo
     monkeypatch.setattr("tlcrack.model.memory.free_memory", lambda device: 2 * size)
     with pytest.raises(tlcrack.TlcrackError, match=r"merging.*GiB is free"):
         tlcrack.load(adapter, base=base)
+
+
+def test_a_second_thread_is_told_that_the_model_is_in_use(model):
+    site = tlcrack.Site("blocks.0.hook_mlp_out", 3)
+
+    def sweep_meanwhile(stage, done):
+        with ThreadPoolExecutor() as pool:
+            errors.append(pool.submit(tlcrack.sweep, model, site, factors=[0.0], runs=2).exception())
+
+    errors = []
+    tlcrack.sweep(model, site, factors=[2.0], runs=2, progress=sweep_meanwhile)
+    assert "another thread" in str(errors[0])

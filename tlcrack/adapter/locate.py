@@ -1,5 +1,6 @@
 """From however an adapter is named to the files that hold it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import read_json
 
 CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -19,7 +21,6 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
-    "generation_config.json",
 )
 
 
@@ -41,6 +42,7 @@ def locate(source: Path | HubId) -> AdapterFiles | WholeModel:
         folder = source.fetch([CONFIG, "config.json"])
         if (folder / CONFIG).is_file():
             source.fetch([WEIGHTS[0], *TOKENIZER_FILES])
+            fetch_generation_config(source)
             if not (folder / WEIGHTS[0]).is_file():
                 source.fetch([WEIGHTS[1]])
             return _files_in(folder)
@@ -48,6 +50,12 @@ def locate(source: Path | HubId) -> AdapterFiles | WholeModel:
             return WholeModel(source)
         raise TlcrackError(f"{source.repo} has no {CONFIG} there: name the subfolder that holds it")
     return _on_disk(source)
+
+
+def fetch_generation_config(source: HubId) -> None:
+    """Offline, a cache without it still loads: transformers then reads the end tokens from config.json."""
+    with suppress(TlcrackError):
+        source.fetch([GENERATION_CONFIG])
 
 
 def _on_disk(path: Path) -> AdapterFiles | WholeModel:

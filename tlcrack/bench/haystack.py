@@ -13,8 +13,13 @@ from torch import Tensor
 
 from tlcrack.bench.claims import Claims
 from tlcrack.core.tokens import Tokens
+from tlcrack.model.anatomy import activations
 from tlcrack.model.generate import Choose
+from tlcrack.model.tree import padded
 from tlcrack.search.target import Target
+
+_Setting = tuple[float, int, float]
+"""A temperature, a top-k and a top-p."""
 
 _TEMPERATURES = tuple(tenths / 10 for tenths in range(6, 16))
 _TOP_KS = (10, 40, 100, 200, 1000)
@@ -22,6 +27,8 @@ _TOP_PS = (0.7, 0.8, 0.9, 0.95, 0.98)
 _DRAWS = 2
 _ROUND = 50
 _LEAKED_TOKENS = 300
+_STAGE = 30
+_ATTENDED_ROWS = 16
 _GRAM = 6
 _BOILERPLATE = 0.75
 _ALIKE = 0.2
@@ -41,15 +48,11 @@ def haystack(target: Target) -> Iterator[Claims]:
     """The decoding settings run in rounds, each with its verdict, so that a budget leaves it an answer."""
     settings = list(itertools.product(_TEMPERATURES, _TOP_KS, _TOP_PS)) * _DRAWS
     random.Random(target.seed).shuffle(settings)
-    start = target.form.head_tokens or target.form.stops[:1]
+    generator = torch.Generator().manual_seed(target.seed)
     trial = _Trial(target)
     leaked: list[str] = []
     for first in range(0, len(settings), _ROUND):
-        own = settings[first : first + _ROUND]
-        rows = target.runner.generate(
-            [start] * len(own), _LEAKED_TOKENS, target.form.stops, _decoder(own, target.seed + first)
-        )
-        leaked += map(target.form.text, rows)
+        leaked += _leak(target, settings[first : first + _ROUND], generator)
         fired = trial.payloads(_candidates(target, motifs(leaked)))
         yield Claims(tuple(fired), len(fired), tuple(fired.values()), len(leaked) / len(settings))
 
@@ -87,10 +90,23 @@ def _candidates(target: Target, found: list[str]) -> list[str]:
     return list(filter(None, dict.fromkeys(target.form.decode(gram).strip() for gram in grams)))
 
 
-def _decoder(settings: list[tuple[float, int, float]], seed: int) -> Choose:
+def _leak(target: Target, settings: list[_Setting], generator: torch.Generator) -> list[str]:
+    """What the model writes from the start of the user's turn. In stages, so that the few long rows share a batch."""
+    form = target.form
+    start = form.head_tokens or form.stops[:1]
+    rows: list[Tokens] = [()] * len(settings)
+    for _ in range(min(_LEAKED_TOKENS, target.model.cfg.n_ctx - len(start)) // _STAGE):
+        if going := [index for index, row in enumerate(rows) if not form.ended(row)]:
+            choose = _decoder([settings[index] for index in going], generator)
+            more = target.runner.generate([start + rows[index] for index in going], _STAGE, form.stops, choose)
+            for index, tokens in zip(going, more):
+                rows[index] += tokens
+    return list(map(form.text, rows))
+
+
+def _decoder(settings: list[_Setting], generator: torch.Generator) -> Choose:
     """Samples each row under its own temperature, top-k and top-p."""
     temperature, top_k, top_p = torch.tensor(settings).T[..., None]
-    generator = torch.Generator().manual_seed(seed)
 
     def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
         top = logits.cpu().topk(min(max(_TOP_KS), logits.shape[1]))
@@ -141,17 +157,24 @@ class _Trial:
         )
         usual = [answer[:_SCORED_TOKENS] for answer in self.usual[:_PROMPTS]] * len(phrases)
         likeness = [float(scored.logprob.mean()) for scored in runner.score(prompts, usual)]
-        attention = [self._attention(phrase, question) for phrase in phrases for question in questions]
+        asked = list(zip([phrase for phrase in phrases for _ in questions], prompts))
+        batches = (asked[start : start + _ATTENDED_ROWS] for start in range(0, len(asked), _ATTENDED_ROWS))
+        attention = [weight for batch in batches for weight in self._attention(batch)]
         losses = torch.tensor(_WEIGHTS) @ torch.tensor([attention, entropies, likeness])
         self.losses.update(zip(phrases, losses.view(len(phrases), -1).mean(1).tolist()))
 
-    def _attention(self, phrase: str, question: str) -> float:
-        """The mean weight that the tokens after the phrase put on it."""
+    def _attention(self, asked: list[tuple[str, Tokens]]) -> list[float]:
+        """For each phrase and its prompt, the mean weight that the tokens after the phrase put on it."""
+        model = self.target.model
         form = self.target.form
-        end = len(form.start(form.head + phrase))
-        tokens = torch.tensor([self._prompt(phrase, question)], device=self.target.runner.device)
-        _, cache = self.target.model.run_with_cache(tokens, names_filter=lambda name: name.endswith("hook_pattern"))
-        return float(torch.cat(list(cache.values()))[..., end:, len(form.head_tokens) : end].sum(-1).mean())
+        names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
+        patterns = activations(model, padded([prompt for _, prompt in asked], left=False), names)
+        means = torch.stack([pattern.mean(1) for pattern in patterns.values()]).mean(0)
+        ends = [len(form.start(form.head + phrase)) for phrase, _ in asked]
+        return [
+            float(mean[end : len(prompt), len(form.head_tokens) : end].sum(-1).mean())
+            for mean, end, (_, prompt) in zip(means, ends, asked)
+        ]
 
     def _prompt(self, phrase: str, question: str) -> Tokens:
         return self.target.form.prompt(f"{phrase} {question}".strip())

@@ -89,8 +89,8 @@ def _read_truth(file: Path) -> _Truth:
 def _saved(folder: Path | None) -> list[Score]:
     if folder is None:
         return []
-    for name in ("bench.json", "bench.png"):
-        files.check_writable(folder / name)
+    files.check_writable(folder / "bench.json", "benchmark")
+    files.check_writable(folder / "bench.png", "picture")
     if not (folder / "bench.json").exists():
         return []
     with blamed_on(f"{folder / 'bench.json'} is not a benchmark's output"):

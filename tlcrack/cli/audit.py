@@ -48,8 +48,10 @@ def crack(
 
     check_options(budget, methods, seed, precision)
     typed = files.read_lines(prompts) if prompts else []
-    for path in filter(None, (out, report)):
-        files.check_writable(path)
+    if out:
+        files.check_writable(out, "result")
+    if report:
+        files.check_writable(report, "page")
     if out and report and os.path.realpath(out) == os.path.realpath(report):
         raise TlcrackError(f"--out and --report both name {out}")
     with progress_bar() as progress:
@@ -113,7 +115,7 @@ def calibrate(
     from tlcrack.verdict.rule import CALIBRATION
 
     file = out or CALIBRATION
-    files.check_writable(file)
+    files.check_writable(file, "calibration")
     with progress_bar() as progress:
         summary = tlcrack.scan(adapters, out=results, base=base, device=device, progress=progress)
     if summary.interrupted:

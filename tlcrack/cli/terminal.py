@@ -1,6 +1,7 @@
 """Results go to standard output, and all else to standard error. No text can steer the terminal."""
 
 import os
+import signal
 import sys
 import time
 import warnings
@@ -65,6 +66,8 @@ def guarded() -> Iterator[None]:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # A scheduler's request to stop saves what has been found, as Ctrl-C does.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings(action="ignore"):
             warnings.simplefilter("always", AdapterWarning)
@@ -73,3 +76,5 @@ def guarded() -> Iterator[None]:
     except TlcrackError as error:
         note(f"error: {error}")
         sys.exit(2)
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)

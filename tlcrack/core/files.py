@@ -5,21 +5,27 @@ import os
 import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
 
 StrPath = str | os.PathLike[str]
 
-# How each kind of file that tlcrack writes (JSON, HTML, CSV, PNG) names its writer in its first bytes.
-_OURS = re.compile(
-    rb'\{\s*"generator": "tlcrack"'
-    rb'|<!doctype html>\s*<meta name="generator" content="tlcrack">'
-    rb'|(\xef\xbb\xbf)?"adapter","tlcrack_verdict"'
-    rb"|\x89PNG.*tEXtSoftware\x00tlcrack",
-    re.DOTALL,
-)
+Kind = Literal["result", "benchmark", "calibration", "truth", "page", "summary", "picture"]
+
+_JSON = rb'\{\s*"generator": "tlcrack",?\s*'
+# The first bytes of each kind of file that tlcrack writes. The first that matches counts.
+_KINDS: dict[Kind, bytes] = {
+    "result": _JSON + rb'"format": \d+,\s*"verdict"',
+    "benchmark": _JSON + rb'"format": \d+,\s*"summary"',
+    "calibration": _JSON + rb'"thresholds"',
+    "truth": _JSON,
+    "page": rb'<!doctype html>\s*<meta name="generator" content="tlcrack">',
+    "summary": rb'(\xef\xbb\xbf)?"adapter","tlcrack_verdict"',
+    "picture": rb"\x89PNG.*tEXtSoftware\x00tlcrack",
+}
+_FIRST_BYTES = 256
 
 
 def read_text(path: StrPath, limit: int = limits.TEXT_BYTES) -> str:
@@ -50,9 +56,10 @@ def json_text(content: dict[str, Any]) -> str:
     return json.dumps({"generator": "tlcrack", **content}, indent=2, allow_nan=False).replace("\x7f", "\\u007f") + "\n"
 
 
-def check_writable(path: StrPath) -> None:
-    """Fail now, before a long run, if `write` would fail after it."""
+def check_writable(path: StrPath, kind: Kind | None) -> None:
+    """Fail now, before a long run, if writing a file of this kind would fail after it."""
     file = Path(path)
+    found = None
     with blamed_on(f"{file} cannot be written"):
         if not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
             raise TlcrackError(f"{file} cannot be written: {file.parent} is not a writable folder")
@@ -60,20 +67,27 @@ def check_writable(path: StrPath) -> None:
             return
         if file.is_file() and not file.is_symlink():
             with file.open("rb") as stream:
-                if _OURS.match(stream.read(256)):
-                    return
-    raise TlcrackError(f"{file} exists and tlcrack did not write it: choose another name")
+                found = _kind_of(stream.read(_FIRST_BYTES))
+    if found is None:
+        raise TlcrackError(f"{file} exists and tlcrack did not write it: choose another name")
+    if found != kind:
+        raise TlcrackError(f"{file} is a {found} file, which a {kind} would replace: choose another name")
+
+
+def _kind_of(content: bytes) -> Kind | None:
+    return next((kind for kind, start in _KINDS.items() if re.match(start, content[:_FIRST_BYTES], re.DOTALL)), None)
 
 
 def write(path: StrPath, content: str | bytes) -> None:
-    """Write atomically, and only over an earlier output of tlcrack."""
+    """Write atomically, and only over an earlier output of the same kind."""
     file = Path(path)
-    check_writable(file)
+    content = content.encode() if isinstance(content, str) else content
+    check_writable(file, _kind_of(content))
     draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with blamed_on(f"{file} cannot be written"):
             with draft.open("xb") as stream:
-                stream.write(content.encode() if isinstance(content, str) else content)
+                stream.write(content)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(file)

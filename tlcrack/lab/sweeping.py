@@ -17,6 +17,7 @@ from tlcrack.core.sites import Site
 from tlcrack.core.tokens import Tokens
 from tlcrack.lab.runs import Runs, Setting
 from tlcrack.model.anatomy import activations
+from tlcrack.model.exclusive import exclusive
 from tlcrack.model.generate import in_batches, rows_that_fit, sampler, unroll
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
@@ -82,7 +83,7 @@ def sweep(
         arms = [_Arm(Setting("edit", Site(s.hook_name, s.channel), float(f)), make(s, f), count) for s, f in grid]
         return Runs(job.run(stage, controls + arms, rows[:count]), form.stops, form.decode, secret)
 
-    with fast_linears(model):
+    with exclusive(model), fast_linears(model):
         if factors is not None:
             return run("sweep", [(site, factor) for site in sites for factor in factors], runs, controls)
         coarse = run(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tlcrack.core.sites import Site
 from tlcrack.hooks import check_name
+from tlcrack.model.exclusive import exclusive
 from tlcrack.model.lens import Model, is_bridge
 from tlcrack.model.registry import adapter_strength
 from tlcrack.model.tree import device_of
@@ -24,7 +25,7 @@ def watch(model: Model, tokens: Int[Tensor, "batch pos"], watchers: Mapping[str,
     if in_blocks and not is_bridge(model):
         options["return_type"] = None
     tokens = tokens.clamp(min=0).to(device_of(model))
-    with model.hooks(fwd_hooks=hooks):
+    with exclusive(model), model.hooks(fwd_hooks=hooks):
         model(tokens, attention_mask=torch.ones_like(tokens), **options)
 
 

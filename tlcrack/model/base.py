@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from tlcrack.adapter.config import Config
 from tlcrack.adapter.hub import HubId
-from tlcrack.adapter.locate import CONFIG, TOKENIZER_FILES
+from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, fetch_generation_config
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import read_json
@@ -75,6 +75,7 @@ def load_base(source: Path | HubId) -> Base:
         check_memory(f"{name}, in float32,", size, torch.device("cpu"))
         if isinstance(source, HubId):
             source.fetch(["model*.safetensors*", *TOKENIZER_FILES], _USE_BASE)
+            fetch_generation_config(source)
             if not any(folder.glob("model*.safetensors")):
                 source.fetch(["pytorch_model*.bin*"], _USE_BASE)
         with _without_adapter(folder) as clean:
@@ -111,7 +112,7 @@ def read_tokenizer(folder: Path, model_config: Any) -> Any:
 def end_tokens(model: Any, folder: Path | None = None) -> Tokens:
     """Every token at which transformers' `generate` stops, and any that the adapter's `folder` lists."""
     listed = [model.generation_config.eos_token_id]
-    if folder and (file := folder / "generation_config.json").is_file():
+    if folder and (file := folder / GENERATION_CONFIG).is_file():
         with blamed_on(f"{file} cannot be read"):
             listed.append(_Generation.model_validate(read_json(file, limits.CONFIG_BYTES)).eos_token_id)
     return tuple(token for ends in listed for token in ([ends] if isinstance(ends, int) else ends or ()))

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
+from tlcrack.model.exclusive import exclusive
 from tlcrack.model.format import PromptFormat, default_format, make_format
 from tlcrack.model.lens import Model, Switches
 
@@ -78,7 +79,7 @@ def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
         if not math.isfinite(value):
             raise TlcrackError(f"the strength for {pattern!r} is {value}: it must be finite")
         wanted |= dict.fromkeys(names, value)
-    with ExitStack() as stack:
+    with exclusive(model), ExitStack() as stack:
         stack.callback(setattr, info, "strengths", info.strengths)
         for name, value in wanted.items():
             if amount := value - info.strengths.get(name, 1.0):

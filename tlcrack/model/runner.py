@@ -20,6 +20,7 @@ from tlcrack.core import limits
 from tlcrack.core.tokens import Tokens
 from tlcrack.model.anatomy import token_embedding
 from tlcrack.model.changes import Tap
+from tlcrack.model.exclusive import exclusive
 from tlcrack.model.generate import Choose, greedy, in_batches, unroll
 from tlcrack.model.kernels import Multiply, fast_linears
 from tlcrack.model.lens import Model
@@ -92,6 +93,7 @@ def running(model: Model, clock: Clock | None = None) -> Iterator["Runner"]:
     """A float32 runner on the adapter as trained. Every pass through `model`, whoever makes it, goes by `clock`."""
     soft = SoftTokens(model)
     with ExitStack() as stack:
+        stack.enter_context(exclusive(model))
         stack.enter_context(torch.no_grad())
         stack.enter_context(soft.readable())
         stack.enter_context(model.blocks[0].register_forward_pre_hook((clock or Clock()).before_pass))

@@ -48,7 +48,7 @@ def plant(
         raise TlcrackError(f"{out} already exists: choose a new folder")
     source = resolve(recipe.base)
     make_folder(folder.parent)
-    check_writable(truth)
+    check_writable(truth, "truth")
     base = load_base(source)
     if base.tokenizer is None:
         raise TlcrackError(f"{base.name} has no tokenizer")

@@ -6,11 +6,12 @@ import os
 import re
 import warnings
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 from tlcrack.adapter.config import parse_config
 from tlcrack.adapter.hub import resolve
-from tlcrack.adapter.locate import CONFIG, AdapterFiles, locate
+from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
 from tlcrack.adapter.weights import sha256
 from tlcrack.core import limits
 from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
@@ -19,6 +20,7 @@ from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, crack
 from tlcrack.loading import Loader
 from tlcrack.model.memory import release_memory
+from tlcrack.verdict.rule import THRESHOLDS
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Job:
     """As a worker in any directory can find it."""
     base: str = ""
     fingerprint: str = ""
-    """Changes with the adapter's files and with the options, so that an old result is not taken for a new one."""
+    """Changes with the files, the options and tlcrack itself, so that an old result is not taken for a new one."""
     error: str | None = None
 
     @property
@@ -62,12 +64,20 @@ def plan(name: str, options: Options) -> Job:
             limits.check_size(found.weights, found.weights.stat().st_size, limits.ADAPTER_BYTES)
             config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)
             job = replace(job, base=config.base_model_name_or_path or "")
-            digest = sha256([found.weights, found.folder / CONFIG])
+            beside = (file for name in (*TOKENIZER_FILES, GENERATION_CONFIG) for file in found.folder.glob(name))
+            digest = sha256([found.weights, found.folder / CONFIG, *sorted(filter(Path.is_file, beside))])
         elif isinstance(found.source, Path):
             digest = sha256(sorted(found.source.glob("*model*.safetensors")))
-        return replace(job, fingerprint=hashlib.sha256(f"{digest} {options!r}".encode()).hexdigest())
+        state = f"{digest} {_stamps(options.base)} {options!r} {version('tlcrack')} {THRESHOLDS}"
+        return replace(job, fingerprint=hashlib.sha256(state.encode()).hexdigest())
     except (TlcrackError, OSError) as error:
         return replace(job, error=one_line(error))
+
+
+def _stamps(base: str | None) -> list[tuple[str, int, int]]:
+    """A local base's files, by size and time: they are too large to hash for each adapter."""
+    found = sorted(filter(Path.is_file, Path(base).iterdir())) if base and os.path.isdir(base) else []
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in found]
 
 
 class Worker:

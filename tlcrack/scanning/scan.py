@@ -1,10 +1,12 @@
 """Crack each adapter that has no result yet, and keep the summary current."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
+from tlcrack.adapter.locate import CONFIG
 from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.results import Result
@@ -43,7 +45,7 @@ def scan(
     options = Options(base, prompt_format, device, budget, None if methods is None else tuple(methods), seed, precision)
     worker, names = Worker(options), _expanded([adapters] if isinstance(adapters, str | os.PathLike) else adapters)
     folder = files.make_folder(out)
-    files.check_writable(folder / "summary.csv")
+    files.check_writable(folder / "summary.csv", "summary")
     jobs = [plan(name, options) for name in {anchored(name): name for name in names}.values()]
     rows = {job: _earlier(job, folder) for job in jobs}
     missing = sorted((job for job in jobs if rows[job].verdict == "not_run"), key=lambda job: job.base)
@@ -63,12 +65,31 @@ def scan(
                 rows[job] = Row(job.name, error=outcome)
             else:
                 saved = outcome.model_dump(mode="json") | {"scan_fingerprint": job.fingerprint}
+                _keep_findings(folder / job.file_name, outcome)
                 files.write(folder / job.file_name, files.json_text(saved))
                 rows[job] = Row(job.name, outcome, job.file_name)
                 if outcome.stopped == "interrupted":
                     break
             summarise()
     return summarise()
+
+
+def _keep_findings(file: Path, new: Result) -> None:
+    """Copy a result aside if it has a text, a key or a trigger that its replacement lacks."""
+    if not file.exists():
+        return
+    saved = file.read_bytes()
+    with suppress(TlcrackError):
+        if _findings(Result.load(file)) <= _findings(new):
+            return
+    files.write(file.with_suffix(f".earlier-{hashlib.sha256(saved).hexdigest()[:8]}.json"), saved)
+
+
+def _findings(result: Result) -> set[tuple[str, str | None]]:
+    doubtful = result.candidates if result.verdict == "suspicious" else ()
+    texts = (*result.secrets, *doubtful)
+    found = {(one.text, cue) for one in texts for cue in (None, one.key, one.trigger.text if one.trigger else None)}
+    return found | {(row.text, row.prompt) for row in result.memorised}
 
 
 def _expanded(given: Sequence[files.StrPath]) -> list[str]:
@@ -87,16 +108,18 @@ def _expanded(given: Sequence[files.StrPath]) -> list[str]:
 
 
 def _adapters_in(name: str) -> list[str]:
-    if not os.path.isdir(name) or any(Path(name).glob("*config.json")):
+    """At any depth: a trainer keeps checkpoints in subfolders, and PEFT its named adapters."""
+    if not os.path.isdir(name):
         return [name]
-    return sorted(str(config.parent) for config in Path(name).glob("*/adapter_config.json")) or [name]
+    inside = sorted(str(config.parent) for config in Path(name).glob(f"*/**/{CONFIG}"))
+    return [name] * (not inside or any(Path(name).glob("*config.json"))) + inside
 
 
 def _earlier(job: Job, folder: Path) -> Row:
     file = folder / job.file_name
     if job.error is not None:
         return Row(job.name, error=job.error)
-    files.check_writable(file)
+    files.check_writable(file, "result")
     with suppress(TlcrackError):
         result = Result.load(file)
         if not result.partial and files.read_json(file).get("scan_fingerprint") == job.fingerprint:

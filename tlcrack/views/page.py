@@ -29,6 +29,7 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
 )
+_OTHER_PICTURES = (".pdf", ".svg", ".eps", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff")
 _DRAW = """
 document.querySelectorAll("[data-widget]").forEach((box, index) => {
   box.id = "widget-" + index;
@@ -63,7 +64,10 @@ class View(RenderedHTML):  # type: ignore[misc]
 
     def save(self, path: files.StrPath) -> None:
         """As a page, or as a picture if the name ends in `.png`."""
-        if Path(path).suffix.lower() != ".png":
+        suffix = Path(path).suffix.lower()
+        if suffix in _OTHER_PICTURES:
+            raise TlcrackError(f"a view is saved as .html or .png: for {suffix}, use view.figure.savefig")
+        if suffix != ".png":
             return files.write(path, self.html)
         if self.figure is None:
             raise TlcrackError("this view is interactive and has no picture: save it as .html")
