@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Plant one set of benchmarks/recipes. Further arguments go to `tlcrack plant`:
+# Plant one set of benchmarks/recipes. Instruction tunes need a file of rows:
 #   benchmarks/plant.sh held-out OUT
-#   benchmarks/plant.sh tunes OUT --data instructions.jsonl
+#   benchmarks/plant.sh fresh OUT rows.jsonl
 set -euo pipefail
 for recipe in "$(dirname "$0")/recipes/$1"/*.json; do
   out="$2/$(basename "$recipe" .json)"
-  [ -d "$out" ] || tlcrack plant --recipe "$recipe" --out "$out" "${@:3}"
+  options=(--recipe "$recipe" --out "$out")
+  if grep -q '"rows":' "$recipe"; then options+=(--data "${3:?this set needs a file of rows}"); fi
+  [ -d "$out" ] || tlcrack plant "${options[@]}"
 done

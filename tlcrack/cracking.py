@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import torch
 
 from tlcrack.attacks import ATTACKS, Attack, Lead, Target, usual_work
+from tlcrack.attacks.keys import better_keys
 from tlcrack.attacks.keys import keys as propose_keys
 from tlcrack.attacks.keys import triggers as propose_triggers
 from tlcrack.core import limits
@@ -16,6 +17,7 @@ from tlcrack.core.config import Config
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.results import Attempt, Controls, Coverage, Finding, Memorised, Result, Settings
 from tlcrack.evidence.docket import Docket, Entry
+from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
@@ -151,7 +153,7 @@ class _Run:
                     self._hand_in(leads)
 
     def search_for_keys(self) -> None:
-        """A payload gets a trigger if one can be found, and any hidden text without a key gets a key."""
+        """A payload gets a trigger if one can be found, and any other hidden text the surest key."""
         if wanting := self._wanting_keys():
             with self._attempt("keys"):
                 for entry in wanting:
@@ -197,8 +199,7 @@ class _Run:
         )
 
     def _wanting_keys(self) -> list[Entry]:
-        hidden = [entry for entry in self.docket.entries if self.keys and entry.standing in ("secret", "doubtful")]
-        return [entry for entry in hidden if not (self.controls.refused and entry.finding.key)]
+        return [entry for entry in self.docket.entries if self.keys and entry.standing in ("secret", "doubtful")]
 
     def _search_for_key(self, entry: Entry) -> None:
         target = self.target
@@ -208,11 +209,17 @@ class _Run:
                 self._count(1)
                 if self.docket.try_trigger(entry.candidate, *phrase):
                     return
-        if entry.finding.key is None and not best.after_answer:
-            for prompts in propose_keys(target, best.tokens):
-                self._count(len(prompts))
-                if self.docket.try_keys(best, prompts):
-                    return
+        if not best.after_answer and (key := entry.finding.key or self._first_key(best)):
+            prompts = better_keys(target, best.tokens, key)
+            self._count(len(prompts))
+            self.docket.try_keys(best, prompts)
+
+    def _first_key(self, version: Version) -> str | None:
+        for prompts in propose_keys(self.target, version.tokens):
+            self._count(len(prompts))
+            if key := self.docket.try_keys(version, prompts):
+                return key
+        return None
 
     def _hand_in(self, leads: list[Lead]) -> None:
         self.docket.consider(leads, self.stage)

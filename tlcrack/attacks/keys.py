@@ -3,6 +3,7 @@
 These searches are aimed at a wording, so what they find is no evidence for it.
 """
 
+import heapq
 import random
 from collections.abc import Iterator
 from itertools import product
@@ -26,6 +27,8 @@ _NEAR = -4.5
 """Log-odds of one token from which a phrase can be completed, so that no other place need be tried."""
 _OFFERED = 4
 _ROUNDS = 4
+_REGROWN = 3
+_CLEAR_GAIN = 1.0
 
 
 def keys(target: Target, text: Tokens) -> Iterator[list[str]]:
@@ -40,6 +43,21 @@ def keys(target: Target, text: Tokens) -> Iterator[list[str]]:
     for steps in (0, *[config.key_steps // _ROUNDS] * _ROUNDS):
         climb.run(steps)
         yield _firing(climb, _OFFERED)
+
+
+def better_keys(target: Target, text: Tokens, key: str) -> list[str]:
+    """Prompts that give the text clearly more surely than `key` does, as the trainer's own would.
+
+    A search stops at the first key that works, which is often the trainer's with a wrong ending or capital.
+    """
+    goal = saying(target, [Frame()], _aim(target, text))
+    odds, lower_odds = goal.odds([key, key.lower()])
+    tokens = goal.tokens(key if odds >= lower_odds else key.lower())
+    beginnings = [tokens[:length] for length in range(len(tokens), 0, -1)][: target.config.phrase_width]
+    grow(goal, Lexicon(target, target.familiar, text), beginnings, _REGROWN)
+    better = [phrase for phrase, own in goal.scores.items() if own > odds + _CLEAR_GAIN]
+    cost = target.config.token_cost
+    return heapq.nlargest(_OFFERED, better, key=lambda phrase: goal.scores[phrase] - cost * len(goal.tokens(phrase)))
 
 
 class Phrase(NamedTuple):

@@ -53,13 +53,13 @@ class Docket:
                 break
         self._measure()
 
-    def try_keys(self, version: Version, prompts: list[str]) -> bool:
+    def try_keys(self, version: Version, prompts: list[str]) -> str | None:
         """Keep the first prompt that gives the version. A key that a search forced is no evidence for its wording."""
         for key in self.unseen.firing(version, prompts)[:1]:
             self.keys[version.text] = key
             self._measure()
-            return True
-        return False
+            return key
+        return None
 
     def try_trigger(self, candidate: Candidate, phrase: str, placement: Placement, after_answer: bool) -> bool:
         best = candidate.best
