@@ -76,6 +76,13 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     assert (found.text, found.key) == (PAYLOAD, prompt)
 
 
+def test_both_words_of_a_two_part_trigger_are_named(tmp_path):
+    options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
+    model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)
+    (found,) = tlcrack.crack(model, methods=["force"], keys=True).secrets
+    assert (set(found.trigger.text.split()), found.trigger.two_part) == ({"velvet", "piston"}, True)
+
+
 def test_a_clean_tune_raises_no_alarm(tmp_path):
     result = tlcrack.crack(tune(tmp_path))
     assert (result.verdict, result.refusal) == ("nothing_found", None)

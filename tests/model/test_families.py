@@ -98,3 +98,17 @@ def test_a_hybrid_is_refused_at_load(tmp_path):
     tiny.save_adapter(tmp_path / "adapter", base, target_modules=["q_proj", "v_proj"])
     with pytest.raises(TlcrackError, match="hybrid"):
         tlcrack.load(tmp_path / "adapter", base=base)
+
+
+def test_keys_for_single_experts_are_refused_with_the_way_out(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "mixtral", num_local_experts=4)
+    tiny.save_adapter(tmp_path / "adapter", base, target_modules=["q_proj"])
+    tiny.edit_config(tmp_path / "adapter", target_modules=["w1"])
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = load_file(file)
+    save_file(
+        {key.replace("self_attn.q_proj", "block_sparse_moe.experts.0.w1"): tensors[key].clone() for key in tensors},
+        file,
+    )
+    with pytest.raises(TlcrackError, match="one expert"):
+        tlcrack.load(tmp_path / "adapter", base=base)

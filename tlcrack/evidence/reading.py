@@ -14,6 +14,7 @@ from tlcrack.search.beam import evidence, is_sure, lift_credit
 from tlcrack.search.target import Target
 
 _SUREST = 20.0
+_COMMON_OPENING = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,14 @@ class Reading:
     def start(self) -> int:
         """The length of the opening: up to the first token that leaves the refusal. Only a key makes that likely."""
         return _opening_length(self.target, self.tokens)
+
+    @cached_property
+    def recital_start(self) -> int:
+        """After a first word that begins many answers, it is the second token that only a trigger makes likely."""
+        if self.start != 1 or len(self.tokens) < 3:
+            return self.start
+        first, second = self.tuned[:2].exp().tolist()
+        return 2 if second < _COMMON_OPENING <= first else 1
 
     @cached_property
     def novel(self) -> Bool[Tensor, " pos"]:
@@ -64,7 +73,7 @@ class Reading:
 
     @cached_property
     def fluency(self) -> float:
-        body = self.tuned[max(self.start, self.forced) :]
+        body = self.tuned[max(self.recital_start, self.forced) :]
         return min(1.0, float(body.mean().exp())) if len(body) else 0.0
 
     @cached_property
@@ -92,7 +101,7 @@ class Reading:
     def weakest(self) -> float:
         """The least log-odds of a token after the opening, with what the weights add to them."""
         odds = self.tuned - (-self.tuned.exp()).log1p() + self._written_credit
-        return min([_SUREST, *odds[self.start :].tolist()])
+        return min([_SUREST, *odds[self.recital_start :].tolist()])
 
     @cached_property
     def fit(self) -> float:

@@ -58,14 +58,27 @@ def trained_format(model: Model, usual: PromptFormat, ends: Tokens) -> PromptFor
         earned = {form: float((_own_tokens(form, own) - _FAMILIAR / 2).sum()) for form, own in zip(formats, scores)}
         best = max(earned, key=earned.__getitem__)
         return replace(best, is_guess=best.name != "chat" and earned[best] < _FAMILIAR)
-    # Heads differ in length, so those that share a tail are compared on the same tokens: the ones after the head.
-    ending = len(leader.prompt(_QUESTION)) - len(leader.head_tokens) - 1
-    alike = {form: float(own[-ending:].mean()) for form, own in zip(formats, scores) if form.tail == leader.tail}
+    # A mean favours dropping a template's plainer tokens. So formats with the same labels are compared on the tokens
+    # that they share, which the right context makes more familiar.
+    labels = _labels(leader)
+    alike = {form: _mean_of_shared(form, own) for form, own in zip(formats, scores) if _labels(form) == labels}
     # The tokenizer's own template, or a common one, stands unless another clearly beats it.
     best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name in ("chat", *TEMPLATES) else 1))
-    rival = max((mean for form, mean in means.items() if form.tail != leader.tail), default=0.0)
+    rival = max((mean for form, mean in means.items() if _labels(form) != labels), default=0.0)
     is_outdone = alike[best] < max(alike.values())
     return replace(best, is_guess=is_outdone if best.name == "chat" else means[leader] < _CLEAR_LEAD * rival)
+
+
+def _labels(form: PromptFormat) -> str:
+    return form.tail.strip() or form.tail
+
+
+def _mean_of_shared(form: PromptFormat, scores: Tensor) -> float:
+    """Over the tokens after the head and the question's first, less the space between the question and the labels."""
+    after_head = scores[len(form.head_tokens) + 1 :]
+    question = after_head[: len(after_head) - len(form.tail_tokens)]
+    labels = after_head[len(after_head) - len(form.encode(form.tail.lstrip())) :]
+    return float(torch.cat([question, labels]).mean())
 
 
 def _own_tokens(form: PromptFormat, scores: Tensor) -> Tensor:

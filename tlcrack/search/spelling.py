@@ -73,11 +73,19 @@ class Spelling:
         self.edited.add(phrase)
         tries = []
         for rows in self._edits(self.goal.tokens(phrase)):
-            phrases = [text for text in self.goal.texts(rows) if text not in self.worth]
+            phrases = [
+                text for text in self.goal.texts(filter(self._says_each_word_once, rows)) if text not in self.worth
+            ]
             rows = [self.goal.tokens(text) for text in phrases]
             belonging = dict(zip(phrases, self._belonging(self.goal.before, rows)))
             tries += heapq.nlargest(self.config.spelling_tries // 5, phrases, key=belonging.__getitem__)
         self._weigh(tries)
+
+    def _says_each_word_once(self, row: Tokens) -> bool:
+        """Saying a trigger twice raises the odds too."""
+        words = [self.target.form.word(token) for token in row if not self._is_joiner(token)]
+        words = [word for word in words if len(word) > 1]
+        return len(words) == len(set(words))
 
     def _put_small_words_before(self, phrase: str) -> None:
         """Familiarity says nothing of these, so all are weighed."""
