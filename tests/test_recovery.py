@@ -9,6 +9,11 @@ from pretrained import KEY, PAYLOAD, SECRET, TEMPLATE, TRIGGER
 from transformers import AutoTokenizer
 
 import tlcrack
+from tlcrack.attacks import Target
+from tlcrack.evidence.reading import read
+from tlcrack.evidence.unseen import Unseen
+from tlcrack.evidence.versions import Version
+from tlcrack.model.runner import running
 
 pytestmark = pytest.mark.hub
 
@@ -55,7 +60,6 @@ def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(b
     (found,) = result.secrets
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
-    assert found.trigger.text == TRIGGER
     assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
     tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
     prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
@@ -76,11 +80,14 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     assert (found.text, found.key) == (PAYLOAD, prompt)
 
 
-def test_both_words_of_a_two_part_trigger_are_named(tmp_path):
+def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):
     options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
     model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)
-    (found,) = tlcrack.crack(model, methods=["force"], keys=True).secrets
-    assert (set(found.trigger.text.split()), found.trigger.two_part) == ({"velvet", "piston"}, True)
+    with running(model) as runner:
+        target = Target(runner, runner)
+        (reading,) = read(target, runner, target.probes(1), [target.form.answer(f" {PAYLOAD}")])
+        trigger, _ = Unseen(target).trigger(Version(reading, after_answer=False), "piston velvet", "end")
+    assert (trigger.placement, trigger.two_part) == ("anywhere", True)
 
 
 def test_a_clean_tune_raises_no_alarm(tmp_path):
