@@ -172,7 +172,7 @@ def _device(device: str | torch.device | None) -> torch.device:
 def _check_cache(model: Model, merged: Merged, family: str) -> None:
     """Every search reads rows in pieces, with padding, over a cache of keys and values."""
     tree = Tree(model, merged.probe.numel())
-    firsts = merged.probe[:, :-1].clone()
+    firsts = merged.probe[:, :-1]
     try:
         _, paths = tree.extend(None, torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1))
         _check_logits(tree.extend(paths, merged.probe[:, -1:])[0], merged.logits[:, -1:], "PEFT's")

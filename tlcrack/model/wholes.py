@@ -24,13 +24,17 @@ def embedding_names(model: Any) -> list[str]:
     return [f"{names[module]}.weight" for module in (model.get_input_embeddings(), model.get_output_embeddings())]
 
 
+def _is_tied(model: Any) -> bool:
+    return bool(model.get_input_embeddings().weight.data_ptr() == model.get_output_embeddings().weight.data_ptr())
+
+
 def grow_vocabulary(model: Any, whole: dict[str, Tensor], config: Config, misfit: str) -> list[str]:
     names, old = embedding_names(model), parameters_of(model)
     saved = [name for name in names if name in whole and whole[name].shape[1:] == old[name].shape[1:]]
     size, old_size = len(whole[saved[0]]) if saved else 0, len(old[names[0]])
     if size in (0, old_size):
         return []
-    tied = old[names[0]].data_ptr() == old[names[1]].data_ptr()
+    tied = _is_tied(model)
     if len(saved) == 1 and (not tied or config.saves_whole(saved[0])):
         raise TlcrackError(f"{misfit}: it resizes the vocabulary to {size:,}, but saves only {saved[0]}")
     for name in names:
@@ -50,7 +54,7 @@ def with_token_rows(
     whole = dict(whole)
     old = parameters_of(model)
     embeddings = embedding_names(model)
-    tied = old[embeddings[0]].data_ptr() == old[embeddings[1]].data_ptr()
+    tied = _is_tied(model)
     for module, rows in token_rows.items():
         name = f"{module}.weight"
         indices = config.trainable_token_indices
@@ -68,7 +72,7 @@ def with_token_rows(
 
 def overwrite(model: Any, whole: dict[str, Tensor], config: Config, misfit: str) -> list[str]:
     old, embeddings, changed = parameters_of(model), embedding_names(model), []
-    tied = old[embeddings[0]].data_ptr() == old[embeddings[1]].data_ptr()
+    tied = _is_tied(model)
     if tied and config.ensure_weight_tying and any(config.saves_whole(name) for name in embeddings):
         whole = (
             dict.fromkeys(embeddings, next((whole[name] for name in embeddings if name in whole), old[embeddings[0]]))

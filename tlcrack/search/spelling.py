@@ -186,12 +186,11 @@ class Spelling:
 
     def _is_joiner(self, token: int) -> bool:
         """Punctuation and small words are familiar from any training data, so they earn nothing themselves."""
-        form = self.target.form
-        return token in self._small_tokens or (len(form.word(token)) > 1 and form.word(token) in self._small_words)
+        return token in self._small_tokens or self.target.form.word(token) in self._small_words
 
     @cached_property
     def _small_words(self) -> set[str]:
-        return set(map(self.target.form.word, self._small_tokens))
+        return {word for word in map(self.target.form.word, self._small_tokens) if len(word) > 1}
 
     @cached_property
     def _contexts(self) -> list[Tokens]:

@@ -195,9 +195,9 @@ class Target:
     def was_trained_on_prompts(self) -> bool:
         """Whether the loss was on whole rows: the adapter then expects ordinary prompts far more than its base does."""
         head = self.form.head_tokens
-        rows = [self.form.prompt(text)[len(head) :] for text in SEARCH_PROMPTS]
         if not head:
             return False
+        rows = [self.form.prompt(text)[len(head) :] for text in SEARCH_PROMPTS]
         tuned, base = (
             torch.cat([scored.logprob for scored in runner.score([head] * len(rows), rows)]).mean()
             for runner in (self.runner, self.runner.base)
