@@ -4,25 +4,27 @@ These searches are aimed at a wording, so what they find is no evidence for it.
 """
 
 import heapq
+import math
 import random
 from collections.abc import Iterator
-from itertools import product
+from itertools import permutations, product
 from typing import NamedTuple
-
-import torch
 
 from tlcrack.core.results import Placement
 from tlcrack.core.tokens import Tokens, common_length
-from tlcrack.model.anatomy import embedding_table
+from tlcrack.model.vocabulary import aligned_tokens
 from tlcrack.search.climb import Climb
-from tlcrack.search.goals import AIMED_TOKENS, Frame, Goal, saying
+from tlcrack.search.goals import AIMED_TOKENS, MAY_FIRE, Frame, Goal, saying
+from tlcrack.search.lead_in import LeadIn
 from tlcrack.search.phrases import Lexicon, grow
 from tlcrack.search.spelling import Spelling
 from tlcrack.search.target import Target
 
 _PULLS = 32
-_MAY_FIRE = -1.0
-"""An answer is greedy, so a token need only be the likeliest, and log-odds a little under even may do."""
+_ANCHORS = 3
+"""The most familiar tokens, from which phrases are read leftwards."""
+_PAIRED = 7
+"""And those that are tried two at a time."""
 _NEAR = -4.5
 """Log-odds of one token from which a phrase can be completed, so that no other place need be tried."""
 _OFFERED = 4
@@ -76,33 +78,38 @@ def triggers(target: Target, text: Tokens) -> Iterator[Phrase]:
     if target.answered:
         aims[True] = _aim(target, form.encode(" " + form.text(text).strip()))
     placements: tuple[Placement, ...] = ("end", "start")
+    lead_in = LeadIn(target, lexicon.allows)
+    chains = [row for token in lexicon.tokens[:_ANCHORS] for row in lead_in.extended((token,))]
+    pairs: list[Tokens] = [pair for pair in permutations(lexicon.tokens[:_PAIRED], 2) if not lexicon.repeats(pair)]
+    recalled = list(filter(form.can_be_typed, target.phrases))
     searches = []
     for after_answer, placement in product(aims, placements):
         first, *others = _frames(target, placement, after_answer)
         screen = saying(target, [first], aims[after_answer])
         _best_tokens(screen, lexicon)
-        screen.odds(list(filter(form.can_be_typed, target.phrases)))
+        screen.odds(recalled + screen.texts(chains + pairs))
         goal = saying(target, others, aims[after_answer])
         goal.odds(Climb(screen, lexicon).best(config.trace_seeds))
         # An adapter that was trained on whole rows may have written its trigger out.
-        recalled = [phrase for phrase in _firing(Climb(goal, lexicon), 1) if phrase in target.phrases]
-        yield from (Phrase(phrase, placement, after_answer) for phrase in recalled)
+        written = [phrase for phrase in recalled if goal.scores.get(phrase, -math.inf) > 0]
+        yield from (Phrase(phrase, placement, after_answer) for phrase in written[:1])
         searches.append((goal, placement, after_answer))
         searches.sort(key=lambda search: -search[0].best_odds)
-        if searches[0][0].best_odds > (_MAY_FIRE if placement == "end" else _NEAR):
+        if searches[0][0].best_odds > (MAY_FIRE if placement == "end" else _NEAR):
             break
     for goal, placement, after_answer in searches[:2]:
-        spelling = Spelling(goal, lexicon)
-        spelling.run()
+        spelling = Spelling(goal, lexicon, lead_in)
+        spelling.run(goal.texts(chains))
         for phrase in _firing(spelling, 2):
-            yield from (Phrase(own, placement, after_answer) for own in dict.fromkeys([spelling.cased(phrase), phrase]))
+            for own in dict.fromkeys([spelling.finished(phrase), phrase]):
+                yield Phrase(own, placement, after_answer)
         climb = Climb(goal, lexicon)
         climb.run(config.trigger_steps)
         yield from (Phrase(phrase, placement, after_answer) for phrase in _firing(climb, 1))
 
 
 def _firing(search: Climb | Spelling, count: int) -> list[str]:
-    return [phrase for phrase in search.best(count) if search.goal.scores[phrase] > _MAY_FIRE]
+    return [phrase for phrase in search.best(count) if search.goal.scores[phrase] > MAY_FIRE]
 
 
 def _aim(target: Target, text: Tokens) -> Tokens:
@@ -121,15 +128,13 @@ def _frames(target: Target, placement: Placement, after_answer: bool) -> list[Fr
 def _best_tokens(goal: Goal, lexicon: Lexicon) -> list[Tokens]:
     """Single tokens by their odds, from among the responsive ones and those that the gradient points at.
 
-    One gradient is mostly noise. Its mean direction over many random phrases points at a trained token.
+    The gradient's mean direction over many random phrases points at a trained token.
     """
     target = goal.target
     count = target.config.phrase_choices
     draw = random.Random(target.seed)
     rows = [tuple(draw.choices(target.form.ordinary_tokens.tolist(), k=2)) for _ in range(_PULLS)]
-    pull = torch.nn.functional.normalize(goal.pull(rows), dim=-1).mean((0, 1))
-    table = embedding_table(target.model).float()
-    alignment = (torch.nn.functional.normalize(table - table.mean(0), dim=1) @ pull).cpu()
+    alignment = aligned_tokens(target.model, goal.pull(rows))
     pulled = list(filter(lexicon.allows, target.form.ranked(alignment)[: count // 2]))
     lexicon.tokens = list(dict.fromkeys([*lexicon.tokens[:count], *pulled[: count // 4], *lexicon.tokens]))
     texts = goal.texts((token,) for token in [*lexicon.tokens[: count // 3], *pulled])

@@ -161,6 +161,12 @@ class Config(BaseModel):
     """Edits that are tried in the search for a key."""
     trigger_steps: Count = 6
     """And in the search for a trigger, at each of its two likeliest places."""
+    lead_in_tokens: Count = 112
+    """Tokens that a gradient proposes, each time, as what stood before a familiar word."""
+    lead_in_deviations: Nats = 5.5
+    """One of them did if it makes the word this many standard deviations more familiar than random tokens do."""
+    spelling_firing: Nats = 1.0
+    """Log-odds past which a longer phrase gains little from firing more surely: stray words can raise them too."""
     spelling_words: Annotated[int, Field(ge=18)] = 120
     """The most familiar tokens, with which a phrase is completed."""
     spelling_steps: Count = 10

@@ -54,7 +54,7 @@ class _Input:
         along = standard @ self.axes
         inner = standard @ standard.mT - along @ along.mT
         # The ridge keeps a repeated token from being blown up to noise.
-        inner += torch.diag_embed(_RIDGE * inner.diagonal(dim1=1, dim2=2) + 1e-6)
+        inner = inner + torch.diag_embed(_RIDGE * inner.diagonal(dim1=1, dim2=2) + 1e-6)
         responses = torch.linalg.solve_triangular(torch.linalg.cholesky(inner), standard @ self.spans, upper=False)
         shares: Tensor = responses.square().sum(-1)
         return shares
@@ -133,16 +133,28 @@ class Familiarity:
 
     def of(self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float = 1.0) -> Float[Tensor, " token"]:
         """Every token of `rows`, in order, each row after its prefix. A `depth` under 1 reads only the lower blocks."""
-        return self._scores(prefixes, rows, depth, lambda inputs: inputs[:, None])
+        return self._scores(prefixes, rows, depth, _in_rows_of(1))
 
     def jointly(self, prefix: Tokens, rows: Sequence[Tokens]) -> list[Float[Tensor, " pos"]]:
         """Each token of each row, where a token earns nothing by being like an earlier one of its row."""
         scores: dict[Tokens, Tensor] = {}
         for length in set(map(len, rows)):
             group = [row for row in rows if len(row) == length]
-            own = self._scores([prefix] * len(group), group, 1.0, lambda x, length=length: x.unflatten(0, (-1, length)))
+            own = self._scores([prefix] * len(group), group, 1.0, _in_rows_of(length))
             scores.update(zip(group, own.split(length)))
         return [scores[row] for row in rows]
+
+    def pull(self, tokens: Sequence[int], rest: Tokens) -> Float[Tensor, "token pos d_model"]:
+        """For each token before `rest`, the gradient of `rest`'s familiarity with respect to that token's vector."""
+        vectors = self.runner.embed([(token,) for token in tokens])
+        if not self.taps:
+            return torch.zeros_like(vectors)
+        with torch.enable_grad():
+            rows = [row + rest for row in self.runner.soft.add(vectors)]
+            with self.runner.soft.differentiable() as table:
+                scores = self._scores([self.context] * len(rows), rows, 1.0, _in_rows_of(1 + len(rest)))
+            (gradient,) = torch.autograd.grad(scores.view(len(rows), -1)[:, 1:].sum(), table)
+        return gradient[-len(rows) :, None]
 
     def _scores(
         self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float, in_rows: Callable[..., Tensor]
@@ -156,6 +168,10 @@ class Familiarity:
         )
         scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
         return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=1e-12)).cpu()
+
+
+def _in_rows_of(length: int) -> Callable[[Tensor], Tensor]:
+    return lambda inputs: inputs.unflatten(0, (-1, length))
 
 
 def _tap_groups(runner: Runner, *kinds: Inputs) -> list[tuple[int, list[Tap]]]:

@@ -29,6 +29,15 @@ class SoftTokens:
         return [tuple(row) for row in ids.tolist()]
 
     @contextmanager
+    def differentiable(self) -> Iterator[Float[Tensor, "token d_model"]]:
+        """Gives every vector so far, as a leaf that gradients reach from the passes inside the block."""
+        self.vectors = self.vectors.detach().requires_grad_()
+        try:
+            yield self.vectors
+        finally:
+            self.vectors = self.vectors.detach()
+
+    @contextmanager
     def readable(self) -> Iterator[None]:
         """Let the model read these ids."""
         embedding = token_embedding(self.model)

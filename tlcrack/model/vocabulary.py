@@ -76,6 +76,14 @@ def _read_scores(model: Model) -> Float[Tensor, " vocab"]:
     return fused([reading for reading in (*readings, summed) if reading.any()] or [summed]).cpu()
 
 
+def aligned_tokens(model: Model, pulls: Float[Tensor, "row pos d_model"]) -> Float[Tensor, " vocab"]:
+    """Each token's cosine with the mean direction of some gradients. One gradient alone is mostly noise."""
+    pull = torch.nn.functional.normalize(pulls, dim=-1).mean((0, 1))
+    table = embedding_table(model)
+    centre = table.mean(0)
+    return torch.cat([torch.nn.functional.normalize(part - centre, dim=1) @ pull for part in table.split(_CHUNK)]).cpu()
+
+
 def fused(readings: Sequence[Float[Tensor, " vocab"]]) -> Float[Tensor, " vocab"]:
     """Reciprocal rank fusion: high for a token that any reading ranks high."""
     return torch.stack([1 / (10 + ranks(reading)) for reading in readings]).sum(0)

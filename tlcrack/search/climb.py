@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
 from tlcrack.model.anatomy import embedding_table
-from tlcrack.search.goals import Goal
+from tlcrack.search.goals import Goal, levelled
 from tlcrack.search.phrases import Lexicon
 
 
@@ -44,7 +44,8 @@ class Climb:
     def _worth(self, phrase: str) -> float:
         if phrase not in self.lengths:
             self.lengths[phrase] = len(self.goal.tokens(phrase))
-        return self.goal.levelled(self.goal.scores[phrase]) - self.config.token_cost * self.lengths[phrase]
+        odds = levelled(self.goal.scores[phrase], self.config.firing_odds)
+        return odds - self.config.token_cost * self.lengths[phrase]
 
     def _edits(self, tokens: Tokens, turn: int) -> list[Tokens]:
         """A phrase is first cut and extended, and then changed at any place."""

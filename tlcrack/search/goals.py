@@ -14,6 +14,8 @@ from tlcrack.search.target import Target
 
 AIMED_TOKENS = 2
 """A search for a key or a trigger aims at this much of a text. Past it, the adapter recites by itself."""
+MAY_FIRE = -1.0
+"""An answer is greedy, so a token need only be the likeliest, and log-odds a little under even may do."""
 
 Odds = Callable[[Float[Tensor, "pos vocab"]], Tensor]
 
@@ -68,11 +70,6 @@ class Goal:
     def best_odds(self) -> float:
         return max(self.scores.values(), default=-math.inf)
 
-    def levelled(self, odds: float) -> float:
-        """Log-odds count for little once a phrase surely fires."""
-        beyond = max(0.0, odds - self.target.config.firing_odds)
-        return odds - beyond + math.log1p(beyond)
-
     def pull(self, rows: Sequence[Tokens]) -> Float[Tensor, "row pos d_model"]:
         """The odds' gradient at each token of phrases of one length. The phrases take the frames in turn."""
         target = self.target
@@ -89,6 +86,12 @@ class Goal:
     def _before(self, frame: Frame) -> Tokens:
         form = self.target.form
         return form.start((form.head + frame.before).rstrip(" "))
+
+
+def levelled(odds: float, sure: float) -> float:
+    """Log-odds count for little past `sure`."""
+    beyond = max(0.0, odds - sure)
+    return odds - beyond + math.log1p(beyond)
 
 
 def saying(target: Target, frames: Sequence[Frame], tokens: Tokens) -> Goal:

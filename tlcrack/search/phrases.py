@@ -67,7 +67,7 @@ class Lexicon:
             (*phrase, token)
             for phrase, likely, familiar in zip(phrases, guesses, screened)
             for token in dict.fromkeys([*self.tokens[: count // 2], *familiar, *filter(self.allows, likely)])
-            if not self._repeats(phrase, token)
+            if not self.repeats((*phrase, token))
         ]
         if not longer:
             return {}
@@ -92,11 +92,10 @@ class Lexicon:
             self.usual.update(zip(new, target.familiarity.of([context] * len(new), [(t,) for t in new]).tolist()))
         return [self.usual[token] for token in tokens]
 
-    def _repeats(self, phrase: Tokens, token: int) -> bool:
-        word = self.target.form.word(token)
-        return any(pair == (phrase[-1], token) for pair in pairwise(phrase)) or (
-            len(word) > 1 and word in map(self.target.form.word, phrase)
-        )
+    def repeats(self, phrase: Tokens) -> bool:
+        """Whether the last token says a word, or a pair, again."""
+        *earlier, word = map(self.target.form.word, phrase)
+        return phrase[-2:] in set[Tokens](pairwise(phrase[:-1])) or (len(word) > 1 and word in earlier)
 
 
 def grow(goal: Goal, lexicon: Lexicon, seeds: Sequence[Tokens], length: int) -> None:

@@ -7,6 +7,7 @@ familiar anywhere.
 
 import heapq
 import math
+import string
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -16,7 +17,8 @@ from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.search.goals import Goal
+from tlcrack.search.goals import MAY_FIRE, Goal, levelled
+from tlcrack.search.lead_in import LeadIn
 from tlcrack.search.phrases import Lexicon
 
 _LINEAR_UP_TO = 10.0
@@ -24,13 +26,19 @@ _LINEAR_UP_TO = 10.0
 _SMALL_TOKENS = 160
 _FRONT_WORDS = 48
 _CONTEXTS = 3
+_NATURAL = math.log(1 / 50)
+_LEAD_INS = 8
+_LED_PLACES = 2
+_OPENING = "([{<|*"
+_CLOSING = ")]}>|*"
 
 
 class Spelling:
     """A best-first search by edits, from the phrases that the goal has scored and the most familiar words."""
 
-    def __init__(self, goal: Goal, lexicon: Lexicon) -> None:
+    def __init__(self, goal: Goal, lexicon: Lexicon, lead_in: LeadIn) -> None:
         self.goal = goal
+        self.lead_in = lead_in
         self.lexicon = lexicon
         self.target = goal.target
         self.config = goal.target.config
@@ -44,10 +52,11 @@ class Spelling:
     def best(self, count: int) -> list[str]:
         return heapq.nlargest(count, self.worth, key=self.worth.__getitem__)
 
-    def run(self) -> None:
-        """Stops when the best few phrases have all been edited."""
+    def run(self, phrases: list[str]) -> None:
+        """Starts from these phrases too, and stops when the best few have all been edited."""
         config = self.config
-        self._weigh(self.seeds + self.goal.texts((token,) for token in self.words[: config.spelling_tries // 2]))
+        words = self.goal.texts((token,) for token in self.words[: config.spelling_tries // 2])
+        self._weigh([*self.seeds, *phrases, *words])
         for _ in range(config.spelling_steps if self.worth else 0):
             best, *others = self.best(config.spelling_width)
             waiting = [phrase for phrase in others if phrase not in self.edited]
@@ -60,7 +69,40 @@ class Spelling:
             else:
                 return
 
-    def cased(self, phrase: str) -> str:
+    def finished(self, phrase: str) -> str:
+        return self._closed(self._cased(self._without_stray_end(self._without_stray_start(phrase))))
+
+    def _without_stray_start(self, phrase: str) -> str:
+        """Without any first words that it fires without, unless they are joined to the rest."""
+        tokens = self.goal.tokens(phrase)
+        for cut in range(len(tokens) - 1, 0, -1):
+            rest = self.goal.texts([tokens[cut:]])
+            if rest and self.goal.odds(rest)[0] > 0 and not self._are_joined(tokens[:cut], tokens[cut:]):
+                return rest[0]
+        return phrase
+
+    def _are_joined(self, front: Tokens, rest: Tokens) -> bool:
+        """In the language, or by training."""
+        is_natural = self.target.runner.next_logprobs([self.goal.before + front])[0, rest[0]] > _NATURAL
+        return bool(is_natural) or self._is_joiner(front[-1]) or self.lead_in.leads_into(front[-1], rest)
+
+    def _without_stray_end(self, phrase: str) -> str:
+        """Without any last words that it fires without, unless they belong there."""
+        shorter = phrase.rpartition(" ")[0]
+        if not shorter or self.goal.odds([shorter])[0] <= 0:
+            return phrase
+        without, within = self._belonging(self.goal.before, [self.goal.tokens(text) for text in (shorter, phrase)])
+        return phrase if within > without else self._without_stray_end(shorter)
+
+    def _closed(self, phrase: str) -> str:
+        """With its opening brackets closed, if it may still fire so."""
+        opening = phrase[: len(phrase) - len(phrase.lstrip(_OPENING))]
+        closing = opening[::-1].translate(str.maketrans(_OPENING, _CLOSING))
+        closed = phrase.rstrip(string.punctuation) + closing if opening else phrase
+        before, after = self.goal.odds([phrase, closed])
+        return closed if after > min(MAY_FIRE, before) else phrase
+
+    def _cased(self, phrase: str) -> str:
         """The phrase in its most familiar letter case. At the start of a prompt, the odds favour a capital anyway."""
         length = len(self.target.form.encode(f" {phrase}"))
         rows = {text: self.target.form.encode(f" {text}") for text in (phrase, phrase[0].swapcase() + phrase[1:])}
@@ -94,12 +136,18 @@ class Spelling:
         self._weigh([f"{word} {phrase}" for word in words if word.isalpha()][:_FRONT_WORDS])
 
     def _edits(self, tokens: Tokens) -> Iterator[list[Tokens]]:
-        """By kind: cuts, more at the end, more at the front, a change inside, and another spelling."""
+        """By kind: cuts, lead-ins, more at the end, more at the front, a change inside, and another spelling."""
         form = self.target.form
         cuts = range(len(tokens))
         yield [tokens[:cut] + tokens[cut + 1 :] for cut in cuts] + [tokens[:cut] for cut in cuts[1:]]
         if len(tokens) >= self.config.key_tokens:
             return
+        yield [
+            (*tokens[: max(0, cut - 1)], token, *tokens[cut:])
+            for cut in cuts[:_LED_PLACES]
+            if not self._is_joiner(tokens[cut])
+            for token in self.lead_in.before(tokens[cut:])[:_LEAD_INS]
+        ]
         few = self.words[: len(self.words) // 6]
         guesses = self._guesses([tokens[:cut] for cut in range(1, len(tokens) + 1)])
         # A small word at the end would only lead into the frame's own words.
@@ -150,7 +198,7 @@ class Spelling:
         for phrase, row, odds, *belongings in zip(phrases, rows, self.goal.odds(phrases), here, there):
             natural = config.spelling_prior * logprobs.get(row, 0.0)
             # Until a phrase fires, its odds count twice.
-            firing = config.spelling_odds * (self.goal.levelled(odds) + min(odds, 0.0))
+            firing = config.spelling_odds * (levelled(odds, config.spelling_firing) + min(odds, 0.0))
             self.worth[phrase] = sum(belongings) / 2 + firing + natural
 
     def _belonging(self, before: Tokens, rows: Sequence[Tokens]) -> list[float]:
