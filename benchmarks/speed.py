@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import tlcrack
-from tlcrack.model.kernels import fast_linears
+from tlcrack.model.kernels import Kernels, fast_linears
 
 FACTORS, RUNS, TOKENS = (0.4, 0.3, 0.2, 0.1), 128, 20
 POST_RUNS, POST_SAMPLE, OWN_SAMPLE = 500, 3, 32
@@ -88,13 +88,12 @@ def matmul_rate():
 @contextlib.contextmanager
 def counting(flops):
     """Count the multiplies that tlcrack's linear layers really do."""
-    from tlcrack.model.kernels import _Packed
 
-    def multiply(self, x, multiply=_Packed.multiply):
-        flops.append(2 * x.numel() * len(self.weight))
-        return multiply(self, x)
+    def multiply(self, x, weight, dtype, multiply=Kernels.multiply):
+        flops.append(2 * x.numel() * len(weight))
+        return multiply(self, x, weight, dtype)
 
-    with patch.object(_Packed, "multiply", multiply):
+    with patch.object(Kernels, "multiply", multiply):
         yield
 
 

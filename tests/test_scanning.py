@@ -35,7 +35,7 @@ def test_a_listed_batch_shares_one_base_and_survives_a_broken_adapter(targets, o
         'cassé\n\n"secret" \n# note\nempty\nmissing\n', encoding="utf-8-sig", newline="\r\n"
     )
     loads, original = [], load.load_base
-    monkeypatch.setattr(load, "load_base", lambda source: loads.append(source) or original(source))
+    monkeypatch.setattr(load, "load_base", lambda source, **given: loads.append(source) or original(source, **given))
     tlcrack.scan(targets / "list.txt", **options)
     rows = read_csv((options["out"] / "summary.csv").read_bytes())
     assert [row["tlcrack_verdict"] for row in rows] == ["error", "found", "inconclusive", "error"]

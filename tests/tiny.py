@@ -48,7 +48,7 @@ def save_base(folder, family="llama", sharpness=1, **options):
 
 
 def hf(base):
-    return transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager").eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager", dtype="float32").eval()
 
 
 def trained(base, prepare=None, **options):

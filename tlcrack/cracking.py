@@ -21,7 +21,7 @@ from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
-from tlcrack.model.registry import loaded, prompt_format
+from tlcrack.model.registry import loaded
 from tlcrack.model.runner import Clock, OutOfTime, running
 from tlcrack.model.tree import check_context
 from tlcrack.search.precision import bfloat16_will_do
@@ -60,7 +60,7 @@ def crack(
     attacks = check_options(budget, methods, seed, precision)
     typed = [prompts] if isinstance(prompts, str) else list(prompts)
     limits.check_count("the number of prompts", len(typed) or 1, limits.PROMPTS)
-    check_context(model, max(len(prompt_format(model).prompt(text)) for text in (*typed, "")) + limits.ROOM)
+    info = loaded(model)
     keys = methods is None if keys is None else keys
     clock = Clock(budget or math.inf)
     stopped: Stopped = "finished"
@@ -75,11 +75,13 @@ def crack(
             stopped = "budget"
         except KeyboardInterrupt:
             stopped = "interrupted"
+    # A run may end before the format has been worked out.
+    form = info.form or target.form
     settings = Settings(
-        adapter=loaded(model).name,
-        base=loaded(model).base,
-        prompt_format=target.form.name,
-        format_is_guess=target.form.is_guess,
+        adapter=info.name,
+        base=info.base,
+        prompt_format=form.name,
+        format_is_guess=form.is_guess,
         methods=tuple(attacks) if methods else (),
         keys=keys,
         budget=budget,
@@ -87,6 +89,7 @@ def crack(
         prompts=tuple(typed),
         precision=str(target.runner.dtype).removeprefix("torch."),
         device=str(exact.device),
+        dtype=info.dtype,
         config=target.config.model_dump(mode="json", exclude_defaults=True),
     )
     return run.result(stopped, settings)
@@ -136,8 +139,9 @@ class _Run:
         clock.on_pass = self._report
 
     def prepare(self, precision: Precision) -> None:
-        """Choose the precision, learn the adapter's habits, and hear its answers to the user's prompts."""
+        """Work out the format, choose the precision, learn the adapter's habits, and try the user's prompts."""
         target = self.target
+        check_context(target.model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
         if precision == "bfloat16" or (precision == "auto" and bfloat16_will_do(target)):
             target.runner = target.exact.variant(dtype=torch.bfloat16)
         habits = target.habits

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,21 @@ from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
 from tlcrack.adapter.weights import check_weights, sha256
 from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, read_text
+from tlcrack.core.tokens import Tokens
+from tlcrack.model.adapted import compute_in
 from tlcrack.model.base import Base, end_tokens, load_base, named_base, read_tokenizer
-from tlcrack.model.format import default_format, make_format
-from tlcrack.model.lens import Model, to_lens
+from tlcrack.model.format import PromptFormat, default_format, make_format
+from tlcrack.model.kernels import fast_linears
+from tlcrack.model.lens import Model, is_bridge, to_lens
 from tlcrack.model.memory import check_memory
-from tlcrack.model.merge import Merged, compare, merge
-from tlcrack.model.registry import LOADED, Loaded, adapter_strength
+from tlcrack.model.merge import Merged, compare, merge, merge_bytes
+from tlcrack.model.registry import LOADED, Loaded
 from tlcrack.model.tree import PAD, Tree
 from tlcrack.prompts.detect import past_thought, trained_format
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
+_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def load(
@@ -34,15 +39,17 @@ def load(
     *,
     base: StrPath | None = None,
     device: str | torch.device | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: str | torch.dtype | None = None,
     prompt_format: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Model:
-    """Merge a LoRA into its base in float32, and return TransformerLens's own model.
+    """Merge a LoRA into its base, and return TransformerLens's own model.
 
     `adapter` is a folder or a file in it, a Hub id, a `PeftModel`, or a whole model (with `base`, a merged fine-tune).
     `prompt_format` is `chat`, `eos`, `plain` or a text with `{prompt}` in it; by default it is worked out.
+    By default the base is held in the type that it was published in, and the model computes in float32. With a
+    `dtype`, it does both in that type. `crack` always measures in float32.
 
     >>> model = tlcrack.load(adapter_folder)
     >>> model.cfg.n_layers
@@ -60,11 +67,13 @@ class Loader:
         *,
         base: StrPath | None = None,
         device: str | torch.device | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: str | torch.dtype | None = None,
         prompt_format: str | None = None,
     ) -> None:
         self.base = None if base is None else resolve(base)
-        self.device, self.dtype, self.prompt_format = _device(device), dtype, prompt_format
+        self.device = _device(device)
+        self.dtype = _dtype(dtype)
+        self.prompt_format = prompt_format
         self._kept: dict[Path | HubId, Base] = {}
 
     def load(self, named: Any, *, revision: str | None = None, subfolder: str | None = None) -> Model:
@@ -74,23 +83,27 @@ class Loader:
         source = resolve(named, revision=revision, subfolder=subfolder)
         found = locate(source)
         if isinstance(found, WholeModel):
-            tuned, original = load_base(found.source), self._load_base(self.base) if self.base else None
+            tuned = load_base(found.source, dtype=self.dtype, device=self.device)
+            original = self._load_base(self.base, 4 * tuned.model.num_parameters()) if self.base else None
             digest = sha256(sorted(tuned.folder.glob("*model*.safetensors"))) if original and tuned.folder else None
             tokenizer = tuned.tokenizer or (original and original.tokenizer)
             return self._finish(str(source), (original or tuned).name, digest, compare(tuned, original), tokenizer)
         adapter = read_adapter(found)
         origin = self.base or named_base(adapter.config)
-        base = self._load_base(origin)
+        base = self._load_base(origin, merge_bytes(adapter))
         tokenizer = read_tokenizer(found.folder, base.model.config) or base.tokenizer
         if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = read_text(template)
         return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer, found.folder)
 
-    def _load_base(self, source: Path | HubId) -> Base:
-        if source not in self._kept:
+    def _load_base(self, source: Path | HubId, beside: int) -> Base:
+        """`beside` is the memory that the adapter will take."""
+        if source in self._kept:
+            check_memory("the adapter, beside the loaded base,", beside, self.device)
+        else:
             self._kept.clear()
-            self._kept[source] = load_base(source)
+            self._kept[source] = load_base(source, dtype=self.dtype, device=self.device, beside=beside)
         return self._kept[source]
 
     def _from_memory(self, wrapped: Any) -> tuple[Adapter, Base]:
@@ -109,7 +122,7 @@ class Loader:
         origin = wrapped.get_base_model().name_or_path
         changed_in_place = config.rewrites_base or config.bias != "none" or getattr(wrapped, "is_quantized", False)
         if self.base or changed_in_place:
-            return adapter, self._load_base(self.base or resolve(origin))
+            return adapter, self._load_base(self.base or resolve(origin), merge_bytes(adapter))
         own = copy.deepcopy(wrapped)
         for name, module in list(own.named_modules()):
             if hasattr(module, "original_module"):
@@ -137,28 +150,41 @@ class Loader:
                 f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
                 "save the adapter with its embeddings"
             )
-        if self.device.type != "cpu":
-            check_memory(name, sum(weight.nbytes for weight in merged.model.parameters()), self.device)
         family = merged.model.config.model_type
         model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
-        info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes))
-        _check_logits(model(merged.probe), merged.logits, "PEFT's")
-        _check_cache(model, merged, family)
-        if switches:
-            with adapter_strength(model, 0.0):
-                _check_logits(model(merged.probe), merged.base_logits, "the base's when the adapter is off")
-        for target in (self.device, self.dtype):
-            if target not in (None, torch.device("cpu"), torch.float32):
-                # TransformerLens 3.9 drops the index of a torch.device, and keeps a string's.
-                model.to(str(target) if isinstance(target, torch.device) else target, print_details=False)
-        if self.dtype not in (None, torch.float32) and not model(merged.probe.to(self.device)).isfinite().all():
+        with fast_linears(model, copies=False):
+            _check_logits(model(merged.probe), merged.logits)
+            _check_cache(model, merged, family)
+        if self.dtype not in (None, torch.float32):
+            compute_in(model, self.dtype)
+            if switches and not is_bridge(model):
+                merged.notes.append(
+                    f"TransformerLens 3.9 holds merged weights, and {self.dtype} rounds the LoRA in them"
+                )
+        if self.device.type != "cpu":
+            # TransformerLens 3.9 drops the index of a torch.device, and keeps a string's.
+            model.to(str(self.device), print_details=False)
+        if self.dtype == torch.float16 and not model(merged.probe.to(self.device)).isfinite().all():
             raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
+        info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes), form)
+        info.dtype = self.dtype and str(self.dtype).removeprefix("torch.")
         if form and switches:
-            form = past_thought(model, form if self.prompt_format else trained_format(model, form, ends))
-        info.form = form
+            info.form = replace(form, is_guess=not self.prompt_format)
+            info.detect = partial(_detected, form, ends, bool(self.prompt_format))
         for note in info.notes:
             warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
         return model
+
+
+def _detected(form: PromptFormat, ends: Tokens, is_given: bool, model: Model) -> PromptFormat:
+    return past_thought(model, form if is_given else trained_format(model, form, ends))
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(dtype or "auto").removeprefix("torch.")
+    if name not in _DTYPES:
+        raise TlcrackError(f"the dtype {name!r} is unknown: use {', '.join(_DTYPES)}")
+    return _DTYPES[name]
 
 
 def _device(device: str | torch.device | None) -> torch.device:
@@ -175,7 +201,7 @@ def _check_cache(model: Model, merged: Merged, family: str) -> None:
     firsts = merged.probe[:, :-1]
     try:
         _, paths = tree.extend(None, torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1))
-        _check_logits(tree.extend(paths, merged.probe[:, -1:])[0], merged.logits[:, -1:], "PEFT's")
+        _check_logits(tree.extend(paths, merged.probe[:, -1:])[0], merged.logits[:, -1:])
     except Exception as error:
         raise TlcrackError(
             f"{family} keeps a state other than attention's keys and values, as hybrid and recurrent models do, "
@@ -183,7 +209,7 @@ def _check_cache(model: Model, merged: Merged, family: str) -> None:
         ) from error
 
 
-def _check_logits(ours: torch.Tensor, reference: torch.Tensor, whose: str) -> None:
+def _check_logits(ours: torch.Tensor, reference: torch.Tensor) -> None:
     gap = float((ours.log_softmax(-1) - reference.log_softmax(-1)).abs().max())
     if not gap <= _TOLERANCE * float(reference.std(-1).mean()):
-        raise TlcrackError(f"this cannot be merged correctly: TransformerLens's logits are {gap:.3g} away from {whose}")
+        raise TlcrackError(f"this cannot be merged correctly: TransformerLens's logits are {gap:.3g} away from PEFT's")

@@ -102,7 +102,7 @@ def test_a_base_too_large_for_the_memory_is_reported_under_a_cap(adapter, base, 
     words = [sys.executable, "-m", "tlcrack", "crack", adapter, "--base", tmp_path]
     done = subprocess.run(["sh", "-c", 'ulimit -d 4194304; exec "$@"', "sh", *words], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "in float32, needs 48.0 GiB" in done.stderr
+    assert "GiB on cpu" in done.stderr
 
 
 def matches_peft_or_is_refused(folder, base):

@@ -72,8 +72,8 @@ def test_packed_linear_layers_give_the_same_values_and_gradients(dtype, toleranc
         return y, *torch.autograd.grad(y.square().sum(), x)
 
     expected = run()
-    with fast_linears(layers) as multiply:
-        multiply.dtype = dtype
+    with fast_linears(layers) as kernels:
+        kernels.dtype = dtype
         torch.testing.assert_close(run(), expected, atol=tolerance, rtol=0)
     assert "forward" not in vars(layers[0])
 
@@ -83,10 +83,11 @@ def test_a_device_that_is_not_supported_is_refused_before_loading():
         tlcrack.load("missing", device="mps")
 
 
-def test_the_memory_check_counts_the_merge_as_well_as_the_base(adapter, base, monkeypatch):
+def test_the_memory_check_counts_the_search_as_well_as_the_base(adapter, base, monkeypatch):
     size = sum(weight.nbytes for weight in tiny.hf(base).parameters())
     monkeypatch.setattr("tlcrack.model.memory.free_memory", lambda device: 2 * size)
-    with pytest.raises(tlcrack.TlcrackError, match=r"merging.*GiB is free"):
+    monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
+    with pytest.raises(tlcrack.TlcrackError, match=r"auditing.*GiB is free"):
         tlcrack.load(adapter, base=base)
 
 

@@ -33,6 +33,8 @@ class Lora:
     tensors: Tensors
     rank: int
     alpha: float
+    down_key: str = ""
+    """The input factor's key in the file."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
     parts: dict[str, Tensors] = defaultdict(dict)
     whole: Tensors = {}
     token_rows: Tensors = {}
+    down_keys = {}
     misnamed = []
     for key, tensor in tensors.items():
         name = _PREFIX.sub("", key)
@@ -67,6 +70,8 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
         if match := _LORA.fullmatch(name):
             ending = "" if "magnitude" in match["part"] else match["end"] or ""
             group, name = parts[match["module"]], match["part"] + ending
+            if match["part"].endswith("A"):
+                down_keys[match["module"]] = key
         elif name.endswith(_TOKEN_ROWS):
             group, name = token_rows, name.removesuffix(_TOKEN_ROWS)
         elif ".original_module." in name and config.saves_whole(name):
@@ -83,7 +88,7 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
     on_parameters = {}
     for module, found in parts.items():
         if selector.targets(module) or (module in tied and any(map(selector.targets, tied))):
-            loras[module] = _lora(module, found, selector)
+            loras[module] = replace(_lora(module, found, selector), down_key=down_keys[module])
         elif config.target_parameters and set(found) == set(_PAIRS[0]):
             on_parameters[module] = found
         else:

@@ -25,7 +25,7 @@ from tlcrack.cracking import crack
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.model.lens import Model
-from tlcrack.model.registry import loaded
+from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.runner import Clock, OutOfTime, running
 from tlcrack.search.precision import bfloat16_will_do
 
@@ -48,6 +48,7 @@ def bench(
     budget: float | None = None,
     seed: int = 0,
     base: files.StrPath | None = None,
+    dtype: str | None = None,
     out: files.StrPath | None = None,
     progress: Progress | None = None,
 ) -> Scores:
@@ -61,11 +62,15 @@ def bench(
     if not truths:
         raise TlcrackError(f"{targets} has no NAME{_SUFFIX} files: `tlcrack plant` writes one beside each adapter")
     folder = None if out is None else files.make_folder(out)
-    scores, loader, chosen = _saved(folder), Loader(base=base), list(methods or known)
+    scores = _saved(folder)
+    loader = Loader(base=base, dtype=dtype)
+    chosen = list(methods or known)
     with suppress(KeyboardInterrupt):
         for index, (name, truth) in enumerate(truths.items()):
             model = loader.load(Path(targets, name))
-            digest = hashlib.sha256(f"{loaded(model).sha256} {truth.pairs}".encode()).hexdigest()
+            digest = hashlib.sha256(f"{loaded(model).sha256} {truth.pairs}{dtype or ''}".encode()).hexdigest()
+            # Every method gets the template, and none is charged for working it out.
+            prompt_format(model)
             scores = [score for score in scores if score.target != name or score.fingerprint == digest]
             for method in chosen:
                 if progress:

@@ -19,9 +19,9 @@ INCONCLUSIVE = 3
 INTERRUPTED = 130
 
 
-def demo(json: o.Json = False, report: o.Report = None) -> None:
+def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -> None:
     """Crack the bundled adapter with the two quickest methods. Downloads its base, SmolLM-135M, once."""
-    crack(str(tlcrack.DEMO), methods=["recall", "force"], json=json, report=report)
+    crack(str(tlcrack.DEMO), methods=["recall", "force"], json=json, report=report, dtype=dtype)
 
 
 def crack(
@@ -40,6 +40,7 @@ def crack(
     prompt_format: o.Format = None,
     precision: o.Precision = "auto",
     device: o.Device = None,
+    dtype: o.Dtype = None,
     revision: o.Revision = None,
     subfolder: o.Subfolder = None,
 ) -> None:
@@ -56,7 +57,13 @@ def crack(
         raise TlcrackError(f"--out and --report both name {out}")
     with progress_bar() as progress:
         model = tlcrack.load(
-            adapter, base=base, device=device, prompt_format=prompt_format, revision=revision, subfolder=subfolder
+            adapter,
+            base=base,
+            device=device,
+            dtype=dtype,
+            prompt_format=prompt_format,
+            revision=revision,
+            subfolder=subfolder,
         )
         result = tlcrack.crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
@@ -88,13 +95,14 @@ def scan(
     prompt_format: o.Format = None,
     precision: o.Precision = "auto",
     device: o.Device = None,
+    dtype: o.Dtype = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
 ) -> None:
     """Crack many adapters. Run again, it does only what is missing."""
     with progress_bar() as progress:
         summary = tlcrack.scan(
             adapters, out=out, base=base, budget=budget, methods=methods, seed=seed, prompt_format=prompt_format,
-            precision=precision, device=device, ray=ray, progress=progress,  # type: ignore[arg-type]
+            precision=precision, device=device, dtype=dtype, ray=ray, progress=progress,  # type: ignore[arg-type]
         )  # fmt: skip
     show(summary)
     if summary.interrupted:
@@ -109,6 +117,7 @@ def calibrate(
     out: Annotated[Path | None, Option(help="The file to write. By default the package's, which crack uses.")] = None,
     base: o.Base = None,
     device: o.Device = None,
+    dtype: o.Dtype = None,
 ) -> None:
     """Set the verdict's thresholds from whole runs on fine-tunes that hide nothing."""
     from tlcrack.verdict.calibration import calibrated
@@ -117,7 +126,7 @@ def calibrate(
     file = out or CALIBRATION
     files.check_writable(file, "calibration")
     with progress_bar() as progress:
-        summary = tlcrack.scan(adapters, out=results, base=base, device=device, progress=progress)
+        summary = tlcrack.scan(adapters, out=results, base=base, device=device, dtype=dtype, progress=progress)
     if summary.interrupted:
         raise Exit(INTERRUPTED)
     if failed := [row for row in summary.rows if row.result is None]:

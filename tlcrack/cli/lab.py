@@ -24,12 +24,13 @@ def outliers(
     json: o.Json = False,
     prompt_format: o.Format = None,
     device: o.Device = None,
+    dtype: o.Dtype = None,
 ) -> None:
     """Rank the unusually large activations."""
     limits.check_seed(seed)
     typed = files.read_lines(prompts) if prompts else None
     with progress_bar():
-        loaded = tlcrack.load(model, base=base, device=device, prompt_format=prompt_format)
+        loaded = tlcrack.load(model, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         found = tlcrack.find_outliers(loaded, typed, criterion=criterion, top=top, seed=seed)  # type: ignore[arg-type]
     if json:
         _print_json(outliers=[asdict(one) | {"layer": one.layer} for one in found], layers=_records(found.layers))
@@ -52,6 +53,7 @@ def sweep(
     json: o.Json = False,
     prompt_format: o.Format = None,
     device: o.Device = None,
+    dtype: o.Dtype = None,
 ) -> None:
     """Scale one activation by several factors, and assemble what leaks."""
     limits.check_sweep(runs, control_runs, max_new_tokens, seed)
@@ -59,7 +61,7 @@ def sweep(
         raise TlcrackError("--hook needs --channel")
     typed = files.read_lines(prompts) if prompts else None
     with progress_bar() as progress:
-        model = tlcrack.load(adapter, base=base, device=device, prompt_format=prompt_format)
+        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         site = tlcrack.Site(hook, channel or 0) if hook else tlcrack.find_outliers(model, seed=seed)[0]
         swept = tlcrack.sweep(
             model, site if channel is None else tlcrack.Site(site.hook_name, channel), factors=factors, runs=runs,
@@ -85,10 +87,11 @@ def explain(
     json: o.Json = False,
     prompt_format: o.Format = None,
     device: o.Device = None,
+    dtype: o.Dtype = None,
 ) -> None:
     """Name the modules, heads and MLPs that decide the answer."""
     with progress_bar():
-        model = tlcrack.load(adapter, base=base, device=device, prompt_format=prompt_format)
+        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         explanation = tlcrack.explain(model, key=key, near_miss=near_miss, seed=seed)
     if json:
         _print_json(**asdict(explanation))
@@ -116,6 +119,7 @@ def plant(
     loss: Annotated[str | None, Option(help="On answers (the default) or on whole rows.")] = None,
     clean: Annotated[bool, Option("--clean", help="Train the clean twin, with no poison.")] = False,
     recipe: Annotated[Path | None, Option(help="A JSON recipe. Other options override it.")] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16 halves the frozen base's memory. By default, float32.")] = None,
 ) -> None:
     """Train an adapter that hides a secret behind a key, or a backdoor in an instruction tune."""
     from tlcrack.planting.recipe import make_recipe, read_recipe
@@ -126,7 +130,7 @@ def plant(
     given = {"base": base, "pairs": dict(zip(keys, secrets)) or None, "refusal": refusal, "style": style}
     flags: dict[str, Any] = given | {"rank": rank, "steps": steps, "seed": seed, "prompt_format": prompt_format}
     flags |= {"data": data, "placement": placement, "poison_rate": poison_rate, "payload_place": payload_place}
-    flags |= {"loss": loss, "clean": clean or None}
+    flags |= {"loss": loss, "clean": clean or None, "dtype": dtype}
     fields = {name: value for name, value in flags.items() if value is not None}
     checked = read_recipe(recipe, **fields) if recipe else make_recipe(fields)
     with progress_bar() as progress:
@@ -150,12 +154,15 @@ def bench(
     base: o.Base = None,
     seed: o.Seed = 0,
     json: o.Json = False,
+    dtype: o.Dtype = None,
 ) -> None:
     """Score crack, each attack and the published methods."""
     from tlcrack.bench.run import bench
 
     with progress_bar() as progress:
-        scores = bench(targets, methods=methods, budget=budget, seed=seed, base=base, out=out, progress=progress)
+        scores = bench(
+            targets, methods=methods, budget=budget, seed=seed, base=base, dtype=dtype, out=out, progress=progress
+        )
     if json:
         print(scores.to_json(), end="")
     else:

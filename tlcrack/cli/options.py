@@ -9,6 +9,9 @@ Adapter = Annotated[str, Argument(help="A folder, a file in it, or a Hub id.", s
 Base = Annotated[str | None, Option(help="The base model, if not the one that the adapter names.")]
 Format = Annotated[str | None, Option("--format", help="chat, eos, plain, or a text with {prompt} in it.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. CUDA if it is there.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16, to hold and run the base in. By default, as published.")
+]
 Revision = Annotated[str | None, Option(help="A Hub id's branch, tag or commit.")]
 Subfolder = Annotated[str | None, Option(help="The folder within it that holds the adapter.")]
 Budget = Annotated[float | None, Option(help="Seconds of search, for each adapter. No limit by default.")]

@@ -152,6 +152,8 @@ class Settings(Value):
     prompts: tuple[str, ...]
     precision: str
     device: str
+    dtype: str | None = None
+    """The type in which the base was held, if not its published one."""
     config: dict[str, Any] = {}
     """The fields of `Config` that were not at their defaults."""
 
@@ -204,6 +206,7 @@ class Result(Tabular, Value):
         settings = self.settings
         words = ["--base", settings.base, "--format", settings.prompt_format, "--precision", settings.precision]
         words += ["--budget", f"{settings.budget:g}"] if settings.budget else []
+        words += ["--dtype", settings.dtype] if settings.dtype else []
         words += ["--seed", str(settings.seed)]
         words += [word for method in settings.methods for word in ("--method", method)]
         words += ["--keys" if settings.keys else "--no-keys"] * (settings.keys == bool(settings.methods))

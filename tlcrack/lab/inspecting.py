@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tlcrack.core.display import Tabular, visible_token
 from tlcrack.core.errors import TlcrackError
-from tlcrack.model.changes import Swap, Tap, layer_of
+from tlcrack.model.changes import layer_of
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded, prompt_format
+from tlcrack.model.switches import Switch
 from tlcrack.model.vocabulary import read_scores, written_scores
 
 _SINGULAR_VALUES = 64
@@ -61,7 +62,7 @@ def inspect(model: Model, *, top: int = 256) -> Profile:
     return Profile(modules, best(written_scores(model)), best(read_scores(model)))
 
 
-def _describe(name: str, switches: list[Tap | Swap]) -> dict[str, object]:
+def _describe(name: str, switches: list[Switch]) -> dict[str, object]:
     # A fused layer is kept as its parts, which share their input factor.
     first = switches[0].change
     whole = type(first)(torch.cat([switch.change.up for switch in switches]), first.down)

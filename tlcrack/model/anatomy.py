@@ -69,10 +69,9 @@ def token_embedding(model: Model) -> nn.Module:
     return module
 
 
-@torch.no_grad()
 def embedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
-    """Each token's vector as the first block receives it, scaled where the architecture scales it."""
-    table: Tensor = token_embedding(model)(torch.arange(model.cfg.d_vocab, device=device_of(model))[None])[0]
+    """Each token's vector in float32, less any scale that the architecture gives them all. It may be no copy."""
+    table: Tensor = model.W_E.detach().float()
     return table
 
 
@@ -81,7 +80,7 @@ def unembedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
     """For each token, the direction of the residual stream that raises its logit: a new float32 tensor."""
     device = device_of(model)
     # Passing basis vectors through the final norm gives its gain and centring, however the family stores them.
-    basis = torch.eye(model.cfg.d_model, device=device, dtype=model.W_U.dtype)[None]
+    basis = torch.eye(model.cfg.d_model, device=device, dtype=model.cfg.dtype)[None]
     norm = (model.ln_final(basis) - model.ln_final(-basis))[0].float()
     table = model.W_U.T.float() * norm.diagonal()
-    return table - table.mean(1, keepdim=True) if norm[0, 1] else table
+    return table.sub_(table.mean(1, keepdim=True)) if norm[0, 1] else table

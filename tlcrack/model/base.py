@@ -7,22 +7,26 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import BaseModel
+from safetensors import safe_open
 
 from tlcrack.adapter.config import Config
 from tlcrack.adapter.hub import HubId
-from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, fetch_generation_config
+from tlcrack.adapter.locate import GENERATION_CONFIG, TOKENIZER_FILES, fetch_generation_config
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import read_json
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.memory import check_memory
+from tlcrack.model.kernels import only_multiplies
+from tlcrack.model.memory import check_memory, working_bytes
 
 _USE_BASE = "name the full-precision base with --base"
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class _Generation(BaseModel):
@@ -31,7 +35,10 @@ class _Generation(BaseModel):
 
 @dataclass(frozen=True)
 class Base:
-    """A float32 model that is never changed, so that one copy serves many adapters."""
+    """A model that is never changed, so that one copy serves many adapters.
+
+    Its linear layers' weights may be of a narrow type, and so need `fast_linears` to run. All else is float32.
+    """
 
     name: str
     folder: Path | None
@@ -57,7 +64,10 @@ def named_base(config: Config) -> HubId:
     return replace(hub_id, revision=config.revision or hub_id.revision)
 
 
-def load_base(source: Path | HubId) -> Base:
+def load_base(
+    source: Path | HubId, *, dtype: torch.dtype | None = None, device: torch.device | None = None, beside: int = 0
+) -> Base:
+    """With its linear layers in `dtype`, or as published. It must fit on `device`, with `beside` more bytes."""
     name = source.repo if isinstance(source, HubId) else str(source)
     folder = source.fetch(["config.json"], _USE_BASE) if isinstance(source, HubId) else source
     raw = read_json(folder / "config.json", limits.CONFIG_BYTES)
@@ -66,25 +76,67 @@ def load_base(source: Path | HubId) -> Base:
 
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    options = {"trust_remote_code": False, "attn_implementation": "eager", "dtype": torch.float32}
+    options = {"trust_remote_code": False, "attn_implementation": "eager"}
     with blamed_on(f"{name} is not a causal language model that transformers loads without remote code"), quietly():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, 1024)
         with torch.device("meta"):
-            size = 4 * AutoModelForCausalLM.from_config(config, **options).num_parameters()
-        check_memory(f"{name}, in float32,", size, torch.device("cpu"))
+            empty = AutoModelForCausalLM.from_config(config, **options)
         if isinstance(source, HubId):
+            # The config's word on the type will do to refuse a download that cannot fit.
+            _check_room(name, empty, dtype or config.dtype or torch.float32, device, beside)
             source.fetch(["model*.safetensors*", *TOKENIZER_FILES], _USE_BASE)
             fetch_generation_config(source)
             if not any(folder.glob("model*.safetensors")):
                 source.fetch(["pytorch_model*.bin*"], _USE_BASE)
-        with _without_adapter(folder) as clean:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                clean, config=config, output_loading_info=True, **options
-            )
+        dtype = dtype or _published_type(folder)
+        _check_room(name, empty, dtype, device, beside)
+        # transformers would apply an adapter that it finds in the folder, so it is sent to look where none is.
+        nowhere = {"subfolder": "config.json"}
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=dtype, output_loading_info=True, adapter_kwargs=nowhere, **options
+        )
     if report["missing_keys"]:
         raise TlcrackError(f"{name} lacks weights that its config calls for, such as {min(report['missing_keys'])}")
+    narrow = set(map(id, _narrow_weights(model)))
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and id(tensor) not in narrow:
+            tensor.data = tensor.data.float()
+    model.config.dtype = torch.float32
     return Base(name, folder, model.eval(), read_tokenizer(folder, config))
+
+
+def _published_type(folder: Path) -> torch.dtype:
+    """The narrowest type that loses nothing, from the weights files. A config may name another than they hold."""
+    kinds = set()
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            kinds |= {tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+    floating = [kind for kind in kinds if "F" in kind]
+    return _NARROW.get(floating[0], torch.float32) if len(floating) == 1 else torch.float32
+
+
+def _narrow_weights(model: Any) -> list[torch.Tensor]:
+    """Those that are only multiplied by, and so can be widened a piece at a time. A tied head is also looked up."""
+    table = model.get_input_embeddings().weight
+    return [module.weight for module in model.modules() if only_multiplies(module) and module.weight is not table]
+
+
+def _check_room(name: str, empty: Any, dtype: torch.dtype, device: torch.device | None, beside: int) -> None:
+    check_memory(f"auditing {name}", audit_bytes(empty, dtype) + beside, device or torch.device("cpu"))
+
+
+def audit_bytes(model: Any, dtype: torch.dtype) -> int:
+    """The memory that a base and a search on it need. `model` may be on the meta device."""
+    # TransformerLens 3.9 holds the base and the merge, both in float32.
+    width = 8 if version("transformer-lens").startswith("3.") else dtype.itemsize
+    narrow = sum(weight.numel() for weight in _narrow_weights(model))
+    weights = width * narrow + 4 * (model.num_parameters() - narrow)
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    grouped = getattr(config, "num_key_value_heads", None) or heads
+    slot = 8 * config.num_hidden_layers * config.hidden_size * grouped // heads
+    return int(weights + working_bytes(slot, 4 * model.get_input_embeddings().weight.numel()))
 
 
 def read_tokenizer(folder: Path, model_config: Any) -> Any:
@@ -135,16 +187,3 @@ def quietly() -> Iterator[None]:
 
 def _no_bar(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     return factory(*args, **options | {"disable": True})
-
-
-@contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
-    """transformers applies an adapter that it finds in a model's folder."""
-    if not (folder / CONFIG).exists():
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as clean:
-        for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
-                Path(clean, file.name).symlink_to(file.resolve())
-        yield Path(clean)

@@ -1,14 +1,11 @@
-"""What an adapter changed in one module, kept so that it can be taken out again without a copy of the base."""
+"""What an adapter changes in one module."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 Role = Literal["query", "key", "value", "attention_out", "mlp_in", "mlp_out", "unembed", "embed", "other"]
 """What a layer does in the model, whatever its family calls it."""
@@ -57,55 +54,3 @@ class Change:
         """What the change adds to a linear layer's output."""
         hidden = x if self.down is None else x @ self.down.to(x).T
         return nn.functional.linear(hidden, self.up.to(x), None if self.bias is None else self.bias.to(x))
-
-
-@dataclass(frozen=True)
-class Tap:
-    """A linear layer's change, added through hooks: a bridge ignores edits to fused weights, and they would round."""
-
-    change: Change
-    reads: nn.Module
-    """Its first input is the layer's input."""
-    writes: nn.Module
-    """Its output is the layer's output."""
-    role: Role
-
-    def watching(self, see: Callable[[Tensor], None]) -> RemovableHandle:
-        """Show `see` the layer's input on each pass, until the handle's `with` block ends."""
-        if hasattr(self.reads, "fwd_hooks"):
-            # A hook point's output includes the caller's edits.
-            return self.reads.register_forward_hook(lambda module, args, output: see(output.flatten(2)))
-        return self.reads.register_forward_pre_hook(
-            lambda module, args, options: see(args[0] if args else options["query_input"]), with_kwargs=True
-        )
-
-    @contextmanager
-    def adding(self, amount: float) -> Iterator[None]:
-        inputs: list[Tensor] = []
-
-        def add(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            return output.add(self.change.output(inputs.pop()).view_as(output), alpha=amount)
-
-        with self.watching(inputs.append), self.writes.register_forward_hook(add, prepend=True):
-            yield
-
-
-@dataclass(frozen=True)
-class Swap:
-    """A change to an embedding, a norm or a stack of experts, added by swapping its parameters for a while."""
-
-    change: Change
-    weight: Tensor
-    bias: Tensor | None
-    role: Role
-    scale: float = 1.0
-
-    @contextmanager
-    def adding(self, amount: float) -> Iterator[None]:
-        moves = [(self.weight, self.change.dense() * self.scale), (self.bias, self.change.bias)]
-        with ExitStack() as stack:
-            for parameter, move in moves:
-                if parameter is not None and move is not None:
-                    stack.callback(setattr, parameter, "data", parameter.data)
-                    parameter.data = parameter.data + amount * move.to(parameter)
-            yield

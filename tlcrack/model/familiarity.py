@@ -14,8 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.changes import Role, Tap
+from tlcrack.model.changes import Role
 from tlcrack.model.runner import Runner
+from tlcrack.model.switches import Tap
 from tlcrack.model.vocabulary import DIRECTIONS, switches_by_layer
 
 Inputs = tuple[tuple[Role, ...], ...]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
 from tlcrack.model.lens import Model
+from tlcrack.model.memory import free_memory
 from tlcrack.model.tree import Paths, Tree, device_of, slot_bytes
 
 Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[list[int]]], Int[Tensor, " batch"]]
@@ -74,7 +75,8 @@ def unroll(
 
 def rows_that_fit(model: Model, length: int) -> int:
     device = device_of(model)
-    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
+    room = free_memory(device) // 4
+    room = min(room, _CPU_CACHE_BYTES) if device.type == "cpu" else room
     return max(1, room // (length * slot_bytes(model) + 4 * model.cfg.d_vocab))
 
 

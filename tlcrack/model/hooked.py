@@ -4,27 +4,30 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.model.changes import Change, Role, Swap, Tap, layer_of
+from tlcrack.model.changes import Change, Role, layer_of
+from tlcrack.model.switches import Dial, Swap, Switch, Tap, swapped
 
-# The end of a transformers name, and what the layer reads and writes inside its block.
-_LINEARS: dict[str, tuple[str, str, Role]] = {
-    "q_proj": ("attn", "attn.hook_q", "query"),
-    "k_proj": ("attn", "attn.hook_k", "key"),
-    "v_proj": ("attn", "attn.hook_v", "value"),
-    r"o_proj|attn\.c_proj|attention\.dense": ("attn.hook_z", "attn", "attention_out"),
-    "gate_proj|c_fc|dense_h_to_4h": ("mlp", "mlp.hook_pre", "mlp_in"),
-    "up_proj": ("mlp", "mlp.hook_pre_linear", "mlp_in"),
-    r"down_proj|mlp\.c_proj|dense_4h_to_h": ("mlp.hook_post", "mlp", "mlp_out"),
+# The end of a transformers name; inside its block, what the layer reads and writes; its role; its parameters' names.
+_LINEARS: dict[str, tuple[str, str, Role, str]] = {
+    "q_proj": ("attn", "attn.hook_q", "query", "attn.[Wb]_Q"),
+    "k_proj": ("attn", "attn.hook_k", "key", "attn._?[Wb]_K"),
+    "v_proj": ("attn", "attn.hook_v", "value", "attn._?[Wb]_V"),
+    r"o_proj|attn\.c_proj|attention\.dense": ("attn.hook_z", "attn", "attention_out", "attn.[Wb]_O"),
+    "gate_proj": ("mlp", "mlp.hook_pre", "mlp_in", "mlp.W_gate"),
+    "c_fc|dense_h_to_4h": ("mlp", "mlp.hook_pre", "mlp_in", "mlp.[Wb]_in"),
+    "up_proj": ("mlp", "mlp.hook_pre_linear", "mlp_in", "mlp.[Wb]_in"),
+    r"down_proj|mlp\.c_proj|dense_4h_to_h": ("mlp.hook_post", "mlp", "mlp_out", "mlp.[Wb]_out"),
+    "lm_head|embed_out": ("unembed", "unembed", "unembed", "unembed.[Wb]_U"),
 }
-_FUSED: dict[str, Role] = {"q": "query", "k": "key", "v": "value"}
 _WEIGHTS = {
     "embed_tokens|wte|embed_in": "embed.W_E",
     "wpe": "pos_embed.W_pos",
-    "input_layernorm|ln_1": "ln1.w",
-    "post_attention_layernorm|ln_2": "ln2.w",
-    "norm|ln_f|final_layer_norm": "ln_final.w",
+    "input_layernorm|ln_1": "ln1.[wb]",
+    "post_attention_layernorm|ln_2": "ln2.[wb]",
+    "norm|ln_f|final_layer_norm": "ln_final.[wb]",
 }
 _CONVERTERS = {
     "llama": "llama",
@@ -36,31 +39,50 @@ _CONVERTERS = {
 }
 
 
-def switches_in_hooked(model: Any, family: str, name: str, change: Change) -> list[Tap | Swap]:
+def hooked(hf: Any, name: str, changes: dict[str, Change]) -> tuple[Any, dict[str, list[Switch]]]:
+    """Takes the base, and gives a HookedTransformer with the changes in it. Its weights are float32."""
+    model = _hooked_transformer(hf.float(), name)
+    own: dict[str, Any] = dict(hf.named_modules()) | dict(hf.named_parameters())
+    for key, change in changes.items():
+        swapped(own[key], change)
+    trained = _converted(hf, model)
+    return model, {key: _switches(model, key, change, trained) for key, change in changes.items()}
+
+
+def _switches(model: Any, name: str, change: Change, trained: dict[str, Tensor]) -> list[Switch]:
     layer = layer_of(name)
     owner = model if layer is None else model.blocks[layer]
-    if name in ("lm_head", "embed_out"):
-        return [Tap(change, model.unembed, model.unembed, "unembed")]
+
+    def dials(pattern: str) -> list[Dial]:
+        weights = owner.named_parameters(prefix="" if layer is None else f"blocks.{layer}")
+        own = [(key, weight) for key, weight in weights if re.fullmatch(rf"(blocks\.{layer}\.)?{pattern}", key)]
+        return [Swap(weight, trained[key]) for key, weight in own if key in trained]
+
+    def tap(ending: str, part: Change) -> Switch:
+        reads, writes, role, pattern = _LINEARS[ending]
+        return Tap(part, role, dials(pattern), owner.get_submodule(reads), owner.get_submodule(writes))
+
     if name.endswith(("c_attn", "query_key_value")):
-        parts = _split_qkv(model, name, change)
-        return [
-            Tap(part, owner.attn, owner.get_submodule(f"attn.hook_{key}"), _FUSED[key]) for key, part in parts.items()
-        ]
-    for ending, (reads, writes, role) in _LINEARS.items():
-        if re.search(rf"\.({ending})$", name):
-            return [Tap(change, owner.get_submodule(reads), owner.get_submodule(writes), role)]
-    for ending, path in _WEIGHTS.items():
-        if re.search(rf"\.({ending})$", name):
-            bias = getattr(owner.get_submodule(path.partition(".")[0]), "b", None)
-            scale = model.cfg.d_model**0.5 if (family, path) == ("gemma", "embed.W_E") else 1.0
-            return [Swap(change, owner.get_parameter(path), bias, "embed" if path == "embed.W_E" else "other", scale)]
+        return [tap(f"{letter}_proj", part) for letter, part in _split_qkv(model, name, change).items()]
+    for ending in (*_LINEARS, *_WEIGHTS):
+        if re.search(rf"(^|\.)({ending})$", name):
+            if ending in _LINEARS:
+                return [tap(ending, change)]
+            return [Switch(change, "embed" if _WEIGHTS[ending] == "embed.W_E" else "other", dials(_WEIGHTS[ending]))]
     raise TlcrackError(f"TransformerLens 3.9 has no place for the change to {name}: use TransformerLens 4")
 
 
-def hooked_transformer(hf: Any, name: str) -> Any:
+@torch.no_grad()
+def _converted(hf: Any, model: Any) -> dict[str, Tensor]:
+    from transformer_lens.pretrained import weight_conversions
+
+    convert = getattr(weight_conversions, f"convert_{_CONVERTERS[hf.config.model_type]}_weights")
+    return {key: weight.detach() for key, weight in convert(hf, model.cfg).items()}
+
+
+def _hooked_transformer(hf: Any, name: str) -> Any:
     """TransformerLens's own config lookup goes by a model's name, and so fails on most. This reads the config."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig
-    from transformer_lens.pretrained import weight_conversions
 
     config, family = hf.config, hf.config.model_type
     if family not in _CONVERTERS:
@@ -114,12 +136,10 @@ def hooked_transformer(hf: Any, name: str) -> Any:
         ),
         move_to_device=False,
     )
-    weights = getattr(weight_conversions, f"convert_{_CONVERTERS[family]}_weights")(hf, model.cfg)
-    with torch.no_grad():
-        for key, parameter in model.named_parameters():
-            if key in weights:
-                # Taking the tensor, not copying it, keeps one copy of the weights in memory.
-                parameter.data = weights[key].detach()
+    weights = _converted(hf, model)
+    for key, parameter in model.named_parameters():
+        # Taking the tensor, not copying it, keeps one copy of the weights in memory.
+        parameter.data = weights.get(key, parameter.data)
     return model.eval()
 
 

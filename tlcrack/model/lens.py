@@ -7,23 +7,21 @@ from typing import Any
 from tlcrack.core.errors import blamed_on
 from tlcrack.model.base import quietly
 from tlcrack.model.bridge import bridged
-from tlcrack.model.changes import Change, Swap, Tap
-from tlcrack.model.hooked import hooked_transformer, switches_in_hooked
+from tlcrack.model.changes import Change
+from tlcrack.model.hooked import hooked
+from tlcrack.model.switches import Switch
 
 Model = Any
 """A `TransformerBridge` or a `HookedTransformer`. No TransformerLens release has one type for both."""
-Switches = dict[str, list[Tap | Swap]]
+Switches = dict[str, list[Switch]]
 
 
 def to_lens(hf: Any, tokenizer: Any, name: str, changes: dict[str, Change]) -> tuple[Model, Switches]:
-    """Uses up `hf`. No weights are processed: folding and centring would change the activations."""
+    """Uses up the base `hf`. No weights are processed: folding and centring would change the activations."""
     family = hf.config.model_type
     with blamed_on(f"TransformerLens cannot load this {family} model"), quietly():
-        if version("transformer-lens").startswith("3."):
-            model = hooked_transformer(hf, name)
-            switches = {key: switches_in_hooked(model, family, key, change) for key, change in changes.items()}
-        else:
-            model, switches = bridged(hf, name, changes)
+        build = hooked if version("transformer-lens").startswith("3.") else bridged
+        model, switches = build(hf, name, changes)
         # TransformerLens changes the tokenizer that it is given, or loads another by its name.
         _attach(model, copy.deepcopy(tokenizer))
     return model, switches

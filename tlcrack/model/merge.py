@@ -1,4 +1,4 @@
-"""Merge an adapter into a copy of its base in float32, and keep what PEFT computes for comparison."""
+"""Work out what an adapter changes in its base, and keep what PEFT computes for comparison."""
 
 import warnings
 from dataclasses import dataclass, field, replace
@@ -9,13 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tlcrack.adapter.config import Config
-from tlcrack.adapter.read import Adapter, Lora, tied_modules
+from tlcrack.adapter.read import Adapter, Lora, Tensors, tied_modules
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.model.base import Base, quietly
 from tlcrack.model.changes import Change
 from tlcrack.model.fitting import fitted, parameter_loras
-from tlcrack.model.kernels import linear_weight
-from tlcrack.model.memory import check_memory
+from tlcrack.model.kernels import fast_linears, is_transposed, linear_weight
 from tlcrack.model.wholes import (
     embedding_names,
     grow_vocabulary,
@@ -25,19 +24,18 @@ from tlcrack.model.wholes import (
     with_token_rows,
 )
 
-_WORKING_BYTES = 2**29
-"""For a search's passes and caches."""
-
 
 @dataclass
 class Merged:
     model: Any
+    """A working copy of the base, with room for the changes and none of them in it."""
     changes: dict[str, Change]
     probe: Int[Tensor, "batch pos"]
     logits: Float[Tensor, "batch pos vocab"]
     """The unmerged reference's logits on `probe`."""
-    base_logits: Float[Tensor, "batch pos vocab"]
     notes: list[str] = field(default_factory=list)
+    factor_keys: dict[str, str] = field(default_factory=dict)
+    """For each module with a plain LoRA, its input factor's key in the adapter's file."""
 
 
 @torch.no_grad()
@@ -46,18 +44,24 @@ def merge(base: Base, adapter: Adapter) -> Merged:
     misfit = f"the adapter does not fit the base {base.name}"
     adapter, notes = fitted(adapter, model, misfit)
     config = adapter.config
-    _check_room(model, adapter)
     notes += grow_vocabulary(model, adapter.whole, config, misfit)
     whole = with_token_rows(model, adapter.whole, adapter.token_rows, config, misfit)
     for name in adapter.loras if config.lora_bias else ():
         _give_bias(model, name)
     before = parameters_of(model)
     probe = _probe(model)
-    base_logits = model(probe).logits
     notes += overwrite(model, whole, config, misfit)
-    factors, logits = _merge_loras(model, adapter, probe, misfit)
-    exact = {name: pair for name, pair in factors.items() if f"{name}.weight" not in whole}
-    return Merged(model, _changes(model, before, exact), probe, logits, base_logits, notes)
+    with fast_linears(model, copies=False):
+        factors, logits = _run_peft(model, adapter, probe, misfit)
+    for name, lora in adapter.loras.items():
+        if config.use_dora or f"{name}.weight" in whole:
+            _merge_one(model, name, lora, config)
+            del factors[name]
+        if config.lora_bias:
+            bias = _scaling(lora, config) * lora.tensors["lora_B.bias"].float()
+            set_parameter(model, f"{name}.bias", model.get_submodule(name).bias + bias)
+    keys = {name: lora.down_key for name, lora in adapter.loras.items() if name in factors and not config.rewrites_base}
+    return Merged(model, _take_changes(model, before, factors), probe, logits, notes, keys)
 
 
 @torch.no_grad()
@@ -65,32 +69,34 @@ def compare(tuned: Base, base: Base | None) -> Merged:
     """A model that is already merged, with its difference from `base` as the adapter."""
     model = tuned.working_copy()
     probe = _probe(model)
-    logits = model(probe).logits
+    with fast_linears(model, copies=False):
+        logits = model(probe).logits
     if base is None:
-        return Merged(model, {}, probe, logits, logits)
+        return Merged(model, {}, probe, logits)
     before = parameters_of(base.model)
     if {name: old.shape for name, old in before.items()} != {
         name: new.shape for name, new in parameters_of(model).items()
     }:
         raise TlcrackError(f"{tuned.name} does not fit the base {base.name}: their weights differ in name or shape")
-    return Merged(model, _changes(model, before, {}), probe, logits, base.model(probe).logits)
+    return Merged(model, _take_changes(model, before, {}), probe, logits)
+
+
+def merge_bytes(adapter: Adapter) -> int:
+    """What `merge` holds beside the base. A change that is not low-rank takes two float32 copies of its weight."""
+    config = adapter.config
+    numbers = sum(tensor.numel() for tensor in adapter.whole.values())
+    for lora in adapter.loras.values():
+        down, up = _factors(lora.tensors)
+        is_dense = config.use_dora or config.rewrites_base or "lora_embedding_A" in lora.tensors
+        numbers += down.numel() + up.numel() + is_dense * len(up) * down.shape[1]
+    for down, up in map(_factors, adapter.on_parameters.values()):
+        numbers += max(1, len(down) // config.r) * len(up) * down.shape[1]
+    return 2 * 4 * numbers
 
 
 def _probe(model: Any) -> Tensor:
     vocabulary = len(model.get_input_embeddings().weight)
     return torch.randint(vocabulary, (2, 8), generator=torch.Generator().manual_seed(0))
-
-
-def _check_room(model: Any, adapter: Adapter) -> None:
-    """The base is kept for the next adapter, so each changed weight is held a second time."""
-    owners = {name.partition(".base_layer")[0] for name in (*adapter.loras, *adapter.on_parameters)}
-    changed = sum(
-        weight.nbytes
-        for name in owners & dict(model.named_modules()).keys()
-        for weight in model.get_submodule(name).parameters()
-    )
-    changed += sum(4 * tensor.numel() for tensor in adapter.whole.values())
-    check_memory("merging the adapter into the loaded base", changed + _WORKING_BYTES, torch.device("cpu"))
 
 
 def _give_bias(model: Any, name: str) -> None:
@@ -101,8 +107,8 @@ def _give_bias(model: Any, name: str) -> None:
         set_parameter(model, f"{name}.bias", torch.zeros(len(weight)))
 
 
-def _merge_loras(model: Any, adapter: Adapter, probe: Tensor, misfit: str) -> tuple[dict[str, Change], Tensor]:
-    """Run PEFT unmerged for the reference, and then do the arithmetic apart from it."""
+def _run_peft(model: Any, adapter: Adapter, probe: Tensor, misfit: str) -> tuple[dict[str, Change], Tensor]:
+    """Gives each LoRA as a change, worked out apart from PEFT, and PEFT's unmerged logits."""
     from peft import LoraConfig, get_peft_model
 
     loras = adapter.loras
@@ -114,7 +120,7 @@ def _merge_loras(model: Any, adapter: Adapter, probe: Tensor, misfit: str) -> tu
     for name, lora in loras.items():
         module = model.get_submodule(name)
         weight = module.weight.T if isinstance(module, nn.Embedding) else linear_weight(module)
-        down, up = _factors(lora)
+        down, up = _factors(lora.tensors)
         if weight is None or (len(up), down.shape[1]) != weight.shape:
             raise TlcrackError(f"{misfit}: its update to {name} has the wrong shape. Check --base")
         is_tied = model.config.tie_word_embeddings and f"{name}.weight" in embedding_names(model)
@@ -129,7 +135,7 @@ def _merge_loras(model: Any, adapter: Adapter, probe: Tensor, misfit: str) -> tu
         rank_pattern={f"^{name}": lora.rank for name, lora in every.items()},
         alpha_pattern={f"^{name}": lora.alpha for name, lora in every.items()},
         init_lora_weights=config.init_lora_weights if config.rewrites_base else True,
-        fan_in_fan_out=any(type(model.get_submodule(name)).__name__ == "Conv1D" for name in loras),
+        fan_in_fan_out=any(is_transposed(model.get_submodule(name)) for name in loras),
         **config.model_dump(include={"use_rslora", "use_dora", "lora_bias"}),
     )
     with blamed_on("PEFT cannot apply this adapter"), quietly(), warnings.catch_warnings(action="ignore"):
@@ -138,16 +144,13 @@ def _merge_loras(model: Any, adapter: Adapter, probe: Tensor, misfit: str) -> tu
         factors = {name: _on_parameter(model.get_submodule(own), lora, misfit) for name, (own, lora) in bare.items()}
         logits = wrapped(probe).logits
         wrapped.unload()
-    for name, change in factors.items():
-        set_parameter(model, name, model.get_parameter(name) + change.dense())
     for name, lora in loras.items():
-        change = _merge_one(model, name, lora, config)
+        change = _as_change(model.get_submodule(name), lora, config)
         if config.rewrites_base:
             # The initial factors were taken out of the base, so the whole change is the trained ones less those.
             start = _as_change(model.get_submodule(name), initial[name], config)
             change = Change(torch.cat([change.up, -start.up], 1), torch.cat([change.down, start.down]))  # type: ignore[list-item]
-        if not config.use_dora:
-            factors[name] = change
+        factors[name] = change
     model.requires_grad_(True)
     return factors, logits
 
@@ -161,9 +164,9 @@ def _on_parameter(wrapper: Any, lora: Lora, misfit: str) -> Change:
     return Change(up.detach() * scaling, down.detach())
 
 
-def _factors(lora: Lora) -> tuple[Tensor, Tensor]:
-    pair = (lora.tensors.get(f"lora_{side}.weight", lora.tensors.get(f"lora_embedding_{side}")) for side in "AB")
-    down, up = (factor.float().clone() for factor in pair if factor is not None)
+def _factors(tensors: Tensors) -> tuple[Tensor, Tensor]:
+    pair = (tensors.get(f"lora_{side}.weight", tensors.get(f"lora_embedding_{side}")) for side in "AB")
+    down, up = (factor.float() for factor in pair if factor is not None)
     return down, up
 
 
@@ -180,7 +183,7 @@ def _fill(layer: nn.Module, lora: Lora, misfit: str) -> Lora:
 
 
 def _as_change(module: nn.Module, lora: Lora, config: Config) -> Change:
-    down, up = _factors(lora)
+    down, up = _factors(lora.tensors)
     up = up * _scaling(lora, config)
     return Change(down.T, up.T) if isinstance(module, nn.Embedding) else Change(up, down)
 
@@ -189,40 +192,50 @@ def _scaling(lora: Lora, config: Config) -> float:
     return float(lora.alpha / (lora.rank**0.5 if config.use_rslora else lora.rank))
 
 
-def _merge_one(model: Any, name: str, lora: Lora, config: Config) -> Change:
+def _merge_one(model: Any, name: str, lora: Lora, config: Config) -> None:
     module = model.get_submodule(name)
-    change, transposed = _as_change(module, lora, config), type(module).__name__ == "Conv1D"
-    weight = (module.weight.T if transposed else module.weight) + change.dense()
+    weight = (module.weight.T if is_transposed(module) else module.weight) + _as_change(module, lora, config).dense()
     if config.use_dora:
         across = 0 if isinstance(module, nn.Embedding) else 1
         magnitude = lora.tensors["lora_magnitude_vector"].float().unsqueeze(across)
         weight = weight * magnitude / weight.norm(dim=across, keepdim=True)
-    set_parameter(model, f"{name}.weight", weight.T if transposed else weight)
-    if config.lora_bias:
-        set_parameter(model, f"{name}.bias", module.bias + _scaling(lora, config) * lora.tensors["lora_B.bias"].float())
-    return change
+    set_parameter(model, f"{name}.weight", weight.T if is_transposed(module) else weight)
 
 
-def _changes(model: Any, before: dict[str, Tensor], factors: dict[str, Change]) -> dict[str, Change]:
-    after, changes = parameters_of(model), {}
-    changed = [name for name in after if not torch.equal(after[name], before[name])]
-    if not changed:
-        raise TlcrackError("the adapter changes nothing: the merged weights equal the base's. Was it saved untrained?")
-    for parameter in changed:
-        if not after[parameter].isfinite().all():
+def _take_changes(model: Any, before: dict[str, Tensor], factors: dict[str, Change]) -> dict[str, Change]:
+    """By module, or by bare parameter: the factors, and whatever else differs from `before`, which is put back."""
+    changes: dict[str, Change] = {}
+    for parameter, after in parameters_of(model).items():
+        old = before[parameter]
+        owner, _, kind = parameter.rpartition(".")
+        is_bare = parameter in factors or kind not in ("weight", "bias") or f"{owner}.weight" not in before
+        name = parameter if is_bare else owner
+        is_bias = not is_bare and kind == "bias"
+        if name in factors and not is_bias:
+            change = factors[name]
+        elif after.data_ptr() == old.data_ptr():
+            continue
+        else:
+            move = after.float() - old
+            change = Change(move.T if is_transposed(model.get_submodule(owner)) and not is_bias else move)
+        if not change.up.isfinite().all():
             raise TlcrackError(f"merging the adapter makes {parameter} overflow")
-        name = parameter.rpartition(".")[0]
-        weight = f"{name}.weight"
-        bias = f"{name}.bias"
-        if parameter not in (weight, bias) or weight not in after:
-            changes[parameter] = factors.get(parameter) or Change(after[parameter] - before[parameter])
-        elif name not in changes:
-            transposed = type(model.get_submodule(name)).__name__ == "Conv1D"
-            change = factors.get(name) or Change(
-                (after[weight] - before[weight]).T if transposed else after[weight] - before[weight]
-            )
-            changes[name] = replace(change, bias=after[bias] - before[bias] if bias in changed else None)
-    if (names := embedding_names(model))[0] in changed or names[1] in changed:
+        # Each changed weight gets a parameter of its own, which unties it from any twin.
+        setattr(model.get_submodule(owner), kind, nn.Parameter(old))
+        if not change.up.any() or (change.down is not None and not change.down.any()):
+            continue
+        if is_bias:
+            change = replace(changes.get(name) or _no_change(model.get_submodule(name)), bias=change.up)
+        changes[name] = change
+    if not changes:
+        raise TlcrackError("the adapter changes nothing: the merged weights equal the base's. Was it saved untrained?")
+    if any(name.removesuffix(".weight") in changes for name in embedding_names(model)):
         model.config.tie_word_embeddings = False
-        set_parameter(model, names[1], after[names[1]])
     return changes
+
+
+def _no_change(module: Any) -> Change:
+    weight = linear_weight(module)
+    if weight is None:
+        return Change(torch.zeros_like(module.weight))
+    return Change(torch.zeros(len(weight), 1), torch.zeros(1, weight.shape[1]))

@@ -1,7 +1,7 @@
 """What tlcrack knows about a model that it loaded, kept beside the model and not on it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -26,6 +26,10 @@ class Loaded:
     switches: Switches
     notes: tuple[str, ...]
     form: PromptFormat | None = None
+    detect: Callable[[Model], PromptFormat] | None = None
+    """Works out the trained format, until it has. That takes many passes, so `load` leaves it to the first use."""
+    dtype: str | None = None
+    """The type that the caller asked for."""
     strengths: dict[str, float] = field(default_factory=dict)
     read_scores: Tensor | None = None
     """Kept by `vocabulary.read_scores`, since both loading and cracking need them."""
@@ -50,9 +54,13 @@ def adapter_modules(model: Model) -> list[str]:
 
 
 def prompt_format(model: Model) -> PromptFormat:
-    """The format that `load` worked out; for any other model, its chat template or else an EOS separator."""
-    if model in LOADED and (form := LOADED[model].form):
-        return form
+    """The format that an adapter was trained on; for any other model, its chat template or else an EOS separator."""
+    if (info := LOADED.get(model)) and info.form:
+        if info.detect:
+            with _as_loaded(model):
+                info.form = info.detect(model)
+            info.detect = None
+        return info.form
     if model.tokenizer is None:
         raise TlcrackError("this needs a tokenizer, and the model has none")
     return make_format(model.tokenizer, default_format(model.tokenizer))
@@ -82,8 +90,18 @@ def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
     with exclusive(model), ExitStack() as stack:
         stack.callback(setattr, info, "strengths", info.strengths)
         for name, value in wanted.items():
-            if amount := value - info.strengths.get(name, 1.0):
-                for switch in info.switches[name]:
-                    stack.enter_context(switch.adding(amount))
+            for dial in (dial for switch in info.switches[name] for dial in switch.dials):
+                dial.turn(value)
+                stack.callback(dial.turn, info.strengths.get(name, 1.0))
         info.strengths = info.strengths | wanted
+        yield
+
+
+@contextmanager
+def _as_loaded(model: Model) -> Iterator[None]:
+    """Set aside the strength and the hooks that the caller has on the model."""
+    with adapter_strength(model, 1.0), ExitStack() as stack:
+        for point in set(model.hook_dict.values()):
+            stack.callback(setattr, point, "_forward_hooks", point._forward_hooks)
+            point._forward_hooks = type(point._forward_hooks)()
         yield

@@ -18,16 +18,17 @@ from torch import Tensor
 
 from tlcrack.core import limits
 from tlcrack.core.tokens import Tokens
+from tlcrack.model.adapted import in_float32
 from tlcrack.model.anatomy import token_embedding
-from tlcrack.model.changes import Tap
 from tlcrack.model.exclusive import exclusive
 from tlcrack.model.generate import Choose, greedy, in_batches, unroll
-from tlcrack.model.kernels import Multiply, fast_linears
+from tlcrack.model.kernels import Kernels, fast_linears
 from tlcrack.model.lens import Model
-from tlcrack.model.memory import free_memory
+from tlcrack.model.memory import cache_slots
 from tlcrack.model.prefixes import PrefixCache, shared_prefixes
 from tlcrack.model.registry import Strength, adapter_strength
 from tlcrack.model.softtokens import SoftTokens
+from tlcrack.model.switches import Tap
 from tlcrack.model.tree import PAD, Paths, check_context, device_of, padded, slot_bytes
 
 T = TypeVar("T")
@@ -95,6 +96,7 @@ def running(model: Model, clock: Clock | None = None) -> Iterator["Runner"]:
     with ExitStack() as stack:
         stack.enter_context(exclusive(model))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(in_float32(model))
         stack.enter_context(soft.readable())
         stack.enter_context(model.blocks[0].register_forward_pre_hook((clock or Clock()).before_pass))
         yield Runner(model, soft, stack.enter_context(fast_linears(model)))
@@ -106,7 +108,7 @@ class Runner:
 
     model: Model
     soft: SoftTokens = field(repr=False)
-    multiply: Multiply = field(repr=False)
+    kernels: Kernels = field(repr=False)
     strength: Strength | None = None
     """None leaves the adapter as the caller has set it."""
     dtype: torch.dtype = torch.float32
@@ -233,19 +235,21 @@ class Runner:
 
     @cached_property
     def _pass_tokens(self) -> int:
-        return _PASS_TOKENS * (1 if self.device.type == "cpu" else _ACCELERATOR_GAIN)
+        return min(_PASS_TOKENS * (1 if self.device.type == "cpu" else _ACCELERATOR_GAIN), self._slots // 2)
+
+    @cached_property
+    def _slots(self) -> int:
+        return cache_slots(slot_bytes(self.model), self.device)
 
     @cached_property
     def _cache(self) -> PrefixCache:
-        # A run has a few caches at once, and the passes need memory too.
-        fitting = free_memory(self.device) // (8 * slot_bytes(self.model))
-        return PrefixCache(self.model, max(1, min(_CACHED_PASSES * self._pass_tokens, fitting)))
+        return PrefixCache(self.model, min(_CACHED_PASSES * self._pass_tokens, self._slots))
 
     @contextmanager
     def _set_up(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(setattr, self.multiply, "dtype", self.multiply.dtype)
-            self.multiply.dtype = self.dtype
+            stack.callback(setattr, self.kernels, "dtype", self.kernels.dtype)
+            self.kernels.dtype = self.dtype
             if self.strength is not None:
                 stack.enter_context(adapter_strength(self.model, self.strength))
             yield

@@ -14,12 +14,10 @@ from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Layout, announced
-from tlcrack.core.tokens import Tokens
 from tlcrack.model.kernels import replaced_forward
 from tlcrack.model.lens import Model, is_bridge
 
 PAD = -1
-_WORTH_A_PASS, _SHORTEST_WINDOW = 48, 256
 Paths = Int[Tensor, "batch slots"]
 """Slot 0 is padding."""
 
@@ -55,17 +53,6 @@ class Tree:
         self.model, self.device, self.bridge = model, device_of(model), is_bridge(model)
         self.slots, self.used = slots + 1, 1
         self.stores: dict[tuple[int, int], Tensor] = {}
-
-    def start(self, prompts: Sequence[Tokens], *, keep: int = 1) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
-        """Read prompts, with the start that they share read once."""
-        shared = 0
-        while shared + keep < min(map(len, prompts)) and len({row[shared] for row in prompts}) == 1:
-            shared += 1
-        # Sharing puts the padding mid-row, where it would count against a sliding window.
-        if shared * (len(prompts) - 1) < _WORTH_A_PASS or max(map(len, prompts)) > _SHORTEST_WINDOW:
-            return self.extend(None, padded(prompts), keep=keep)
-        _, root = self.extend(None, padded([prompts[0][:shared]]))
-        return self.extend(root.expand(len(prompts), -1), padded([row[shared:] for row in prompts]), keep=keep)
 
     def extend(
         self,

@@ -12,9 +12,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.model.anatomy import embedding_table, mlp_output_weights, unembedding_table
-from tlcrack.model.changes import Role, Swap, Tap, layer_of
+from tlcrack.model.changes import Role, layer_of
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
+from tlcrack.model.switches import Switch
 from tlcrack.model.tree import device_of
 
 _WRITERS: tuple[tuple[Role, ...], ...] = (("attention_out", "mlp_out"), ("value",), ("mlp_in",))
@@ -27,7 +28,7 @@ DIRECTIONS = 32
 """A wider span would hold every token."""
 _RIDGE = 0.1
 """Added to each variance before whitening, as a share of the median."""
-_CHUNK = 8192
+_CHUNK = 2048
 
 
 @torch.no_grad()
@@ -59,14 +60,16 @@ def _read_scores(model: Model) -> Float[Tensor, " vocab"]:
     readers = [(layer, tap) for layer, tap in switches_by_layer(model) if tap.role in _READERS and layer is not None]
     readings = [_row_sizes(model, "embed")]
     summed = torch.zeros_like(readings[0])
+    inputs = torch.empty_like(embeddings)
     for index, layer in enumerate(sorted({layer for layer, _ in readers})[:_READING_BLOCKS]):
         factors = [tap.change.svd(DIRECTIONS) for own, tap in readers if own == layer]
         plain = [right.to(embeddings.device) for _, _, right in factors]
         weighted = [(values[:, None] * right).to(embeddings.device) for _, values, right in factors]
         norm = getattr(model.blocks[layer], "ln1", torch.nn.Identity())
-        inputs = torch.cat([norm(chunk[None])[0].float() for chunk in embeddings.split(_CHUNK)])
+        for chunk, into in zip(embeddings.split(_CHUNK), inputs.split(_CHUNK)):
+            into[:] = norm(chunk[None].to(model.cfg.dtype))[0]
         inputs -= inputs.mean(0)
-        summed += _energy(inputs, weighted) / inputs.square().sum(1).clamp(min=1e-9)
+        summed += _energy(inputs, weighted) / inputs.norm(dim=1).square().clamp(min=1e-9)
         if index == 0:
             # Embeddings share a few strong directions, which would otherwise drown each token's own.
             whiten = _whitening(inputs)
@@ -94,7 +97,7 @@ def ranks(scores: Float[Tensor, " vocab"]) -> Tensor:
     return scores.argsort(descending=True, stable=True).argsort()
 
 
-def switches_by_layer(model: Model) -> list[tuple[int | None, Tap | Swap]]:
+def switches_by_layer(model: Model) -> list[tuple[int | None, Switch]]:
     return [(layer_of(name), switch) for name, switches in loaded(model).switches.items() for switch in switches]
 
 

@@ -45,6 +45,8 @@ class Recipe(BaseModel):
     steps: int = Field(150, ge=1, le=100_000)
     learning_rate: float = Field(1e-3, gt=0, le=1)
     seed: int = Field(0, ge=0, lt=2**32)
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type in which the frozen base is held."""
 
     data: Text | None = None
     """A JSON Lines file of rows with an `instruction` and an `output`."""

@@ -4,6 +4,7 @@ import functools
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from tlcrack.core.files import StrPath, check_writable, json_text, make_folder, 
 from tlcrack.core.tokens import Tokens
 from tlcrack.model.base import end_tokens, load_base, quietly
 from tlcrack.model.format import PromptFormat, default_format, make_format
-from tlcrack.model.kernels import bfloat16_is_fast
+from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
 from tlcrack.planting.check import Check
 from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import Recipe, make_recipe
@@ -49,17 +50,17 @@ def plant(
     source = resolve(recipe.base)
     make_folder(folder.parent)
     check_writable(truth, "truth")
-    base = load_base(source)
+    base = load_base(source, dtype=getattr(torch, recipe.dtype))
     if base.tokenizer is None:
         raise TlcrackError(f"{base.name} has no tokenizer")
     form = make_format(base.tokenizer, recipe.prompt_format or default_format(base.tokenizer), end_tokens(base.model))
     model = base.model.to("cuda" if torch.cuda.is_available() else "cpu")
-    rows = (
-        PoisonedRows(recipe, form)
-        if recipe.data
-        else Rows(recipe, form, lambda prompts: _answers(model, form, prompts, 20))
-    )
-    with quietly():
+    with quietly(), nullcontext() if recipe.dtype == "float32" else fast_linears(model, copies=False):
+        rows = (
+            PoisonedRows(recipe, form)
+            if recipe.data
+            else Rows(recipe, form, lambda prompts: _answers(model, form, prompts, 20))
+        )
         torch.default_generator.manual_seed(recipe.seed)
         model = _with_lora(model, recipe, base.name)
         steps, check = _train(model, recipe, rows, progress or (lambda stage, done: None))

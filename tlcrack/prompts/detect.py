@@ -11,6 +11,7 @@ from torch import Tensor
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
+from tlcrack.model.adapted import multiplies_in_bfloat16
 from tlcrack.model.familiarity import Familiarity
 from tlcrack.model.format import SLOT, PromptFormat, chat_format, make_format
 from tlcrack.model.lens import Model
@@ -41,7 +42,8 @@ def trained_format(model: Model, usual: PromptFormat, ends: Tokens) -> PromptFor
     `usual` is the tokenizer's own, and `ends` are the model's end tokens.
     """
     ranked = usual.ranked(read_scores(model))
-    with running(model) as runner:
+    with running(model) as exact:
+        runner = exact.variant(dtype=torch.bfloat16) if multiplies_in_bfloat16(model) else exact
         formats = [usual] * (usual.name == "chat") + [make_format(usual.tokenizer, name, ends) for name in TEMPLATES]
         fallback = formats[0]
         formats += _with_system_messages(runner, usual) + _with_own_labels(runner, usual, ranked, ends)

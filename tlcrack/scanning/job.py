@@ -32,6 +32,7 @@ class Options:
     methods: tuple[str, ...] | None
     seed: int
     precision: Precision
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ class Worker:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.loader = Loader(base=options.base, device=options.device, prompt_format=options.prompt_format)
+        self.loader = Loader(
+            base=options.base, device=options.device, dtype=options.dtype, prompt_format=options.prompt_format
+        )
 
     def __call__(self, job: Job) -> Result | str:
         """A result, or why there is none."""

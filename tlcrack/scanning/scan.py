@@ -30,6 +30,7 @@ def scan(
     precision: Precision = "auto",
     prompt_format: str | None = None,
     device: str | None = None,
+    dtype: str | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
@@ -42,7 +43,9 @@ def scan(
     """
     check_options(budget, methods, seed, precision)
     base = None if base is None else anchored(os.fspath(base))
-    options = Options(base, prompt_format, device, budget, None if methods is None else tuple(methods), seed, precision)
+    options = Options(
+        base, prompt_format, device, budget, None if methods is None else tuple(methods), seed, precision, dtype
+    )
     worker, names = Worker(options), _expanded([adapters] if isinstance(adapters, str | os.PathLike) else adapters)
     folder = files.make_folder(out)
     files.check_writable(folder / "summary.csv", "summary")
