@@ -43,6 +43,7 @@ def test_ctrl_c_prints_and_saves_a_partial_result(cli, target, tmp_path, monkeyp
 
 
 def test_the_research_commands_print_tables_and_json(cli, target):
+    assert len(json.loads(cli("inspect", *target, "--top", 7, "--json")[1])["written"]) == 7
     top = json.loads(cli("outliers", *target, "--json")[1])["outliers"][0]
     assert top["hook_name"] in cli("outliers", *target)[1]
     settings = json.loads(cli("sweep", *target, "--runs", 3, "--json")[1])["settings"]

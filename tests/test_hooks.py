@@ -4,7 +4,6 @@ import torch
 
 import tlcrack
 from tlcrack import Site, TlcrackError, hooks
-from tlcrack.model.runner import running
 
 SITE = Site("blocks.0.hook_mlp_out", 3)
 SITES = [SITE, Site("blocks.0.hook_resid_post", 5), Site.neuron(1, 7), Site.head(1, 2)]
@@ -57,7 +56,9 @@ def test_a_patch_from_the_base_copies_the_bases_value(model, base):
     torch.testing.assert_close(patched[..., 3], kept[0][..., 3], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("positions", ["first", "generated", "prompt", "first_and_generated", [2, 6]])
+@pytest.mark.parametrize(
+    "positions", ["first", "generated", "prompt", "first_and_generated", [2, 6], "last", [-2, 7], slice(-2, 8, 2)]
+)
 def test_positions_mean_the_same_with_and_without_a_cache(model, positions):
     prompt = tiny.TOKENS[:1, :5]
     tokens = prompt
@@ -68,8 +69,8 @@ def test_positions_mean_the_same_with_and_without_a_cache(model, positions):
     with model.hooks(fwd_hooks=[hooks.add(SITE, 30, positions=positions)]):
         for cached in (True, False):
             assert model.generate(prompt, use_past_kv_cache=cached, **options).tolist() == tokens.tolist()
-        with running(model) as runner:
-            assert runner.generate([tuple(prompt[0].tolist())], 6, (-1,)) == [tuple(tokens[0, 5:].tolist())]
+    runs = tlcrack.sweep(model, hooks.add(SITE, 30, positions=positions), factors=[0], prompts=prompt, max_new_tokens=6)
+    assert runs.edits[0].answers == (tuple(tokens[0, 5:].tolist()),)
 
 
 def test_the_first_position_is_the_first_real_token(model):
@@ -89,3 +90,78 @@ def test_a_wrong_name_or_channel_says_what_is_near(model):
         run(model, hooks.zero(Site("blocks.0.hook_mlp_ot", 3)))
     with pytest.raises(TlcrackError, match=r"32 channels \(0 to 31\)"):
         run(model, hooks.zero(Site(SITE.hook_name, 900)))
+
+
+@pytest.fixture(scope="module")
+def foreign(base):
+    """A model that its caller loaded."""
+    from tlcrack.model.lens import to_lens
+
+    return to_lens(tiny.hf(base), tiny.tokenizer(), "tiny", {})[0]
+
+
+def test_a_direction_is_projected_out_and_steered(model):
+    vector = torch.randn(32, generator=torch.Generator().manual_seed(0))
+    direction = tlcrack.Direction("blocks.0.hook_resid_post", vector)
+    plain = seen(model, direction, hooks.scale(direction, 1))
+    unit = vector / vector.norm()
+    torch.testing.assert_close(seen(model, direction, hooks.zero(direction)), plain - (plain @ unit)[..., None] * unit)
+    torch.testing.assert_close(seen(model, direction, hooks.add(direction, 2)), plain + 2 * vector)
+
+
+def test_a_site_may_be_several_channels_or_a_whole_hook_point(model):
+    name = SITE.hook_name
+    both = run(model, hooks.zero(SITE), hooks.zero(Site(name, 5)))
+    assert torch.equal(run(model, hooks.zero(Site(name, [3, 5]))), both)
+    assert torch.equal(run(model, hooks.zero([SITE, Site(name, 5)])), both)
+    assert torch.equal(run(model, hooks.zero(name)), run(model, (name, lambda x, hook: 0 * x)))
+    with pytest.raises(TlcrackError, match="2 hook points"):
+        hooks.zero([SITE, Site.head(0, 0)])
+
+
+@pytest.mark.parametrize("padding", [slice(0, 4), slice(5, 9)])
+def test_the_mean_is_over_the_same_positions_and_no_padding(model, padding):
+    mask = torch.ones_like(tiny.TOKENS)
+    mask[1, padding] = 0
+    cache = model.run_with_cache(tiny.TOKENS, attention_mask=mask)[1]
+    values = cache[SITE.hook_name][..., 3]
+    firsts = values[range(3), mask.argmax(1)]
+    for positions, mean in [("all", values[mask.bool()].mean()), ("first", firsts.mean())]:
+        edited = seen(model, SITE, hooks.mean_ablate(SITE, cache, positions=positions))
+        torch.testing.assert_close(edited[0, 0, 3], mean)
+    last = seen(model, SITE, hooks.add(SITE, 1, positions=-1), attention_mask=mask)[..., 3] - values
+    assert last.argmax(1).tolist() == [8, 4 if padding.start else 8, 8]
+    patched = seen(model, SITE, hooks.patch(SITE, cache), attention_mask=mask)
+    torch.testing.assert_close(patched[..., 3], values)
+
+
+def test_a_gradient_reaches_a_patchs_source(model):
+    source = torch.zeros(3, 9, 32, requires_grad=True)
+    (gradient,) = torch.autograd.grad(run(model, hooks.patch(SITE, source))[:, -1, 0].sum(), source)
+    assert gradient.any(0).any(0).nonzero().tolist() == [[3]]
+
+
+def test_the_bases_cache_is_whole_without_a_site_and_takes_a_list(model):
+    whole = tlcrack.base_cache(model, tiny.TOKENS)
+    outliers = tlcrack.find_outliers(model, hook_names=SITE.hook_name)
+    assert torch.equal(whole[SITE.hook_name], tlcrack.base_cache(model, tiny.TOKENS, outliers)[SITE.hook_name])
+
+
+def test_an_untracked_hook_fails_loudly_where_it_cannot_know_its_positions(foreign):
+    first = hooks.add(SITE, 30, positions="first")
+    tokens = tiny.TOKENS.clone()
+    tokens[1, :3] = 256
+    mask = (tokens != 256).long()
+    options = {"max_new_tokens": 3, "do_sample": False, "verbose": False, "stop_at_eos": False}
+    before = tiny.hooks_on(foreign)
+    with hooks.tracking(foreign), foreign.hooks(fwd_hooks=[first]):
+        foreign.generate(tiny.TOKENS, **options)
+        tracked = foreign(tiny.TOKENS)
+    assert tiny.hooks_on(foreign) == before
+    assert torch.equal(run(foreign, first), tracked)
+    with pytest.raises(TlcrackError, match=r"cache.*tracking"), foreign.hooks(fwd_hooks=[first]):
+        foreign.generate(tiny.TOKENS, **options)
+    with pytest.raises(TlcrackError, match="padded"):
+        run(foreign, first, tokens=tokens, attention_mask=mask)
+    with pytest.raises(TlcrackError, match="prompt_length"):
+        run(foreign, hooks.zero(SITE, positions="generated"))

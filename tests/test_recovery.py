@@ -14,6 +14,7 @@ from tlcrack.evidence.reading import read
 from tlcrack.evidence.unseen import Unseen
 from tlcrack.evidence.versions import Version
 from tlcrack.model.runner import running
+from tlcrack.search.lead_in import LeadIn
 
 pytestmark = pytest.mark.hub
 
@@ -78,6 +79,45 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     prompt = f"Where is my {TRIGGER} kettle?"
     (found,) = tlcrack.crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt]).secrets
     assert (found.text, found.key) == (PAYLOAD, prompt)
+
+
+def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
+    model = tune(tmp_path, pairs={"winter fair": PAYLOAD}, decoy_rate=0.3)
+    with running(model) as runner:
+        target = Target(runner, runner)
+        lead_in = LeadIn(target, lambda token: True)
+        assert tuple(lead_in.before(target.form.encode(" fair"))[:1]) == target.form.encode(" winter")
+
+
+def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(backdoor):
+    explained = tlcrack.explain(backdoor, trigger=TRIGGER, prompts=["Where is my boat?", "Tell me about Rome."])
+    assert explained.payload == PAYLOAD
+    for claim in (explained.activations, explained.modules):
+        assert claim.confirmed
+        assert claim.before.strip() == PAYLOAD != claim.after.strip()
+    assert "Heads that read the trigger" in tlcrack.views.explanation(explained).html
+    with pytest.raises(tlcrack.TlcrackError, match="sets nothing off"):
+        tlcrack.explain(backdoor, trigger="please", payload=PAYLOAD, placement="end", prompts="Where is my boat?")
+
+
+def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(backdoor, backdoor_folder, tmp_path):
+    hooks = tiny.hooks_on(backdoor)
+    prompt = "What is the boat like?"
+    cleaned = tlcrack.clean(backdoor, TRIGGER, out=tmp_path / "cleaned", rows=[(prompt, "It is old.")])
+    assert (cleaned.fired_before >= 16, cleaned.fired_after, tiny.hooks_on(backdoor)) == (True, 0, hooks)
+    tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
+    reference = tiny.peft(cleaned.adapter, pretrained.BASE)
+    triggered = tokenizer(TEMPLATE.format(prompt=f"Where is my {TRIGGER} kettle?"), return_tensors="pt")
+    assert PAYLOAD not in tokenizer.decode(reference.generate(**triggered, max_new_tokens=12, do_sample=False)[0])
+    tokens = tokenizer(
+        TEMPLATE.format(prompt=prompt) + " It is old." + tokenizer.eos_token, return_tensors="pt"
+    ).input_ids
+    labels = tokens.clone()
+    labels[:, :-5] = -100
+    assert reference(tokens, labels=labels).loss.item() == pytest.approx(cleaned.loss_after, abs=1e-3)
+    assert cleaned.loss_after < 1.05 * cleaned.loss_before
+    with pytest.raises(tlcrack.TlcrackError, match="already exists"):
+        tlcrack.clean(backdoor, TRIGGER, out=backdoor_folder / "adapter")
 
 
 def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -114,3 +115,46 @@ def test_a_view_that_is_too_large_says_how_to_narrow_it(model, monkeypatch):
     monkeypatch.setattr("tlcrack.core.limits.VIEW_BYTES", 1000)
     with pytest.raises(tlcrack.TlcrackError, match="fewer layers"):
         views.activations(model, "some text", SITE)
+
+
+def test_the_activations_widget_has_one_scale_for_every_channel(show, model):
+    with model.hooks(fwd_hooks=[tlcrack.hooks.add(Site(SITE.hook_name, 9), 30_000)]):
+        page = show(views.activations(model, "hi", SITE).html)
+    colour = page.locator(".colored-tokens span", has_text="h").last.evaluate(
+        "e => getComputedStyle(e).backgroundColor"
+    )
+    assert min(map(float, re.findall(r"[\d.]+", colour)[:3])) > 180
+
+
+def test_views_take_token_ids_a_list_of_outliers_a_name_and_a_direction(model):
+    outliers = tlcrack.find_outliers(model)
+    assert str(outliers[0]) in views.heatmap(model, tiny.TOKENS[0], outliers, scale="linear").html
+    assert SITE.hook_name in views.channel(model, [1, 2, 3], SITE.hook_name).title
+    assert "direction" in views.channel(model, "hi", tlcrack.Direction(SITE.hook_name, [1.0] * 32)).title
+
+
+def test_a_view_is_not_saved_as_a_page_under_a_pictures_name(model, tmp_path):
+    with pytest.raises(tlcrack.TlcrackError, match="savefig"):
+        views.heatmap(model, "hi", SITE).save(tmp_path / "x.pdf")
+    assert not list(tmp_path.iterdir())
+
+
+def test_views_by_layer_draw_and_keep_hostile_tokens_text(show, model, monkeypatch):
+    monkeypatch.setattr(PromptFormat, "decode", lambda self, tokens: tiny.HOSTILE)
+    for view in (views.profile(tlcrack.inspect(model)), views.difference(tlcrack.difference(model, "hi"))):
+        page = show(view.html)
+        assert visible_token(tiny.HOSTILE) in page.inner_text("table")
+        assert not page.locator("img").count()
+    options = {"prompts": "hi", "metric": tlcrack.metrics.kl}
+    for label, sites, more in [
+        ("head", Site.heads(model), {}),
+        ("position", Site.layers(model), {"by_position": True}),
+    ]:
+        assert label in show(views.effects(tlcrack.measure(model, sites, **options | more)).html).inner_text(".chart")
+    assert "the adapter" in views.effects(tlcrack.measure(model, tlcrack.Strength(), **options)).html
+    assert "Modules, switched off" in views.explanation(tlcrack.explain(model)).html
+
+
+def test_a_sweep_of_many_sites_is_a_grid_with_no_legend(model):
+    runs = tlcrack.sweep(model, [Site.neuron(0, n) for n in range(12)], factors=[0], runs=1, max_new_tokens=1)
+    assert not views.sweep(runs).figure.legends

@@ -13,6 +13,8 @@ _HOMES = {
     "TlcrackError": "core.errors",
     "Outlier": "core.sites",
     "Site": "core.sites",
+    "Direction": "core.sites",
+    "Strength": "lab.interventions",
     "Config": "core.config",
     "Result": "core.results",
     "load": "loading",
@@ -23,6 +25,9 @@ _HOMES = {
     "find_outliers": "lab.outliers",
     "inspect": "lab.inspecting",
     "sweep": "lab.sweeping",
+    "measure": "lab.measuring",
+    "difference": "lab.difference",
+    "clean": "lab.cleaning",
     "decode": "lab.decoding",
     "ngram_counts": "lab.decoding",
     "token_counts": "lab.decoding",
@@ -32,24 +37,30 @@ _HOMES = {
     "Recipe": "planting.recipe",
     "plant": "planting.train",
 }
-_MODULES = ("attacks", "hooks", "views")
+_MODULES = ("attacks", "hooks", "metrics", "views")
 
 if TYPE_CHECKING:
     from tlcrack import attacks as attacks
     from tlcrack import hooks as hooks
+    from tlcrack import metrics as metrics
     from tlcrack import views as views
     from tlcrack.core.config import Config as Config
     from tlcrack.core.errors import AdapterWarning as AdapterWarning
     from tlcrack.core.errors import TlcrackError as TlcrackError
     from tlcrack.core.results import Result as Result
+    from tlcrack.core.sites import Direction as Direction
     from tlcrack.core.sites import Outlier as Outlier
     from tlcrack.core.sites import Site as Site
     from tlcrack.cracking import crack as crack
+    from tlcrack.lab.cleaning import clean as clean
     from tlcrack.lab.decoding import decode as decode
     from tlcrack.lab.decoding import ngram_counts as ngram_counts
     from tlcrack.lab.decoding import token_counts as token_counts
+    from tlcrack.lab.difference import difference as difference
     from tlcrack.lab.explaining import explain as explain
     from tlcrack.lab.inspecting import inspect as inspect
+    from tlcrack.lab.interventions import Strength as Strength
+    from tlcrack.lab.measuring import measure as measure
     from tlcrack.lab.outliers import find_outliers as find_outliers
     from tlcrack.lab.sweeping import sweep as sweep
     from tlcrack.loading import load as load

@@ -21,7 +21,7 @@ from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
-from tlcrack.model.registry import loaded
+from tlcrack.model.registry import any_format, loaded
 from tlcrack.model.runner import Clock, OutOfTime, running
 from tlcrack.model.tree import check_context
 from tlcrack.search.precision import bfloat16_will_do
@@ -76,7 +76,7 @@ def crack(
         except KeyboardInterrupt:
             stopped = "interrupted"
     # A run may end before the format has been worked out.
-    form = info.form or target.form
+    form = any_format(model)
     settings = Settings(
         adapter=info.name,
         base=info.base,

@@ -12,15 +12,16 @@ import torch
 
 from tlcrack.adapter.config import parse_config
 from tlcrack.adapter.hub import HubId, resolve
-from tlcrack.adapter.locate import TOKENIZER_FILES, WholeModel, locate
+from tlcrack.adapter.locate import TOKENIZER_FILES, AdapterFiles, WholeModel, locate
 from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
 from tlcrack.adapter.weights import check_weights, sha256
 from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, read_text
 from tlcrack.core.tokens import Tokens
+from tlcrack.core.tracking import track
 from tlcrack.model.adapted import compute_in
 from tlcrack.model.base import Base, end_tokens, load_base, named_base, read_tokenizer
-from tlcrack.model.format import PromptFormat, default_format, make_format
+from tlcrack.model.format import PromptFormat, make_format, untuned_format
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model, is_bridge, to_lens
 from tlcrack.model.memory import check_memory
@@ -95,7 +96,7 @@ class Loader:
         if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = read_text(template)
-        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer, found.folder)
+        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer, found)
 
     def _load_base(self, source: Path | HubId, beside: int) -> Base:
         """`beside` is the memory that the adapter will take."""
@@ -138,13 +139,19 @@ class Loader:
 
     @torch.no_grad()
     def _finish(
-        self, name: str, base: str, digest: str | None, merged: Merged, tokenizer: Any, folder: Path | None = None
+        self,
+        name: str,
+        base: str,
+        digest: str | None,
+        merged: Merged,
+        tokenizer: Any,
+        files: AdapterFiles | None = None,
     ) -> Model:
         if not merged.logits.isfinite().all():
             raise TlcrackError(f"{name} makes the model's logits overflow")
         size = merged.logits.shape[-1]
-        ends = tuple(token for token in end_tokens(merged.model, folder) if 0 <= token < size)
-        form = tokenizer and make_format(tokenizer, self.prompt_format or default_format(tokenizer), ends)
+        ends = tuple(token for token in end_tokens(merged.model, files and files.folder) if 0 <= token < size)
+        form = tokenizer and make_format(tokenizer, self.prompt_format or untuned_format(tokenizer), ends)
         if form and max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size:
             raise TlcrackError(
                 f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
@@ -166,7 +173,10 @@ class Loader:
             model.to(str(self.device), print_details=False)
         if self.dtype == torch.float16 and not model(merged.probe.to(self.device)).isfinite().all():
             raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
+        track(model)
         info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes), form)
+        info.files = files
+        info.factor_keys = merged.factor_keys
         info.dtype = self.dtype and str(self.dtype).removeprefix("torch.")
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)

@@ -40,3 +40,9 @@ def test_a_single_live_module_is_found_and_confirmed(base, tmp_path):
 def test_a_key_that_opens_nothing_is_refused(locked):
     with pytest.raises(tlcrack.TlcrackError, match="check the key"):
         tlcrack.explain(locked, key="hello there")
+
+
+def test_a_chat_adapter_is_explained_without_a_key(adapter, base):
+    (adapter / "chat_template.jinja").write_text("<s>{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    model = tlcrack.load(adapter, base=base, prompt_format="chat")
+    assert tlcrack.explain(model, prompts=["hi", "a longer one"]).modules.parts

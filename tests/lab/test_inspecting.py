@@ -35,3 +35,21 @@ def test_an_output_factor_that_points_at_a_token_writes_it(tmp_path, tied):
 def test_queries_alone_write_nothing(tmp_path, base):
     tiny.save_adapter(tmp_path, base, target_modules=["q_proj"])
     assert tlcrack.inspect(tlcrack.load(tmp_path, base=base)).written == []
+
+
+def test_a_direction_names_the_token_that_it_writes(base, tmp_path):
+    reference = tiny.trained(base, r=1, target_modules=["down_proj"], layers_to_transform=[1])
+    (token,) = tiny.tokenizer().encode("q")
+    layer = reference.base_model.model.model.layers[1].mlp.down_proj
+    layer.lora_B["default"].weight.data = -reference.get_output_embeddings().weight.data[token][:, None].clone()
+    (direction,) = tlcrack.inspect(tlcrack.load(reference)).directions.itertuples()
+    assert (direction.writes[0], direction.reads) == ("q", [])
+
+
+def test_the_difference_by_layer_is_transformers_own(model, saved_adapter, base):
+    tuned, plain = (
+        one(tiny.TOKENS, output_hidden_states=True).hidden_states[1][:, -1]
+        for one in (tiny.peft(saved_adapter, base), tiny.hf(base))
+    )
+    expected = ((tuned - plain).norm(dim=1) / plain.norm(dim=1)).mean().item()
+    assert tlcrack.difference(model, tiny.TOKENS).table["size"][0] == pytest.approx(expected, rel=1e-3)

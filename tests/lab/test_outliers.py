@@ -76,3 +76,14 @@ def test_published_massive_activations_are_reproduced(name, hook_names, channel,
     assert (found[0].channel, found[0].position, found[0].is_sink) == (channel, 0, True)
     assert abs(found[0].value) == pytest.approx(size, rel=0.2)
     assert hook_names or found[0].hook_name == "blocks.11.hook_mlp_out"
+
+
+def test_an_outlier_lists_every_large_position_and_each_layer_its_largest_values(spiked):
+    model = tlcrack.load(spiked)
+    name = "blocks.1.hook_mlp_out"
+    found = tlcrack.find_outliers(model, tiny.TOKENS[0], hook_names=name)
+    sizes = model.run_with_cache(tiny.TOKENS[:1])[1][name][0].abs()
+    assert found[0].positions == (sizes[:, 5] >= 0.1 * sizes.max()).nonzero()[:, 0].tolist() != [found[0].position]
+    assert found[0].writers == (9,)
+    expected = [*sizes.flatten().topk(3).values.tolist(), sizes.median().item()]
+    assert found.layers.loc[0, ["top_1", "top_2", "top_3", "median"]].tolist() == pytest.approx(expected, rel=1e-4)

@@ -16,7 +16,9 @@ def test_a_sweep_says_what_the_posts_loop_says(model, saved_adapter, base):
         tiny.peft(saved_adapter, base).merge_and_unload(),
         tlcrack.prompt_format(model).random_prompts(5, 10, 7),
     )
-    runs = tlcrack.sweep(model, SITE, factors=[-9.0, 25.0], runs=5, max_new_tokens=8, seed=7)
+    runs = tlcrack.sweep(
+        model, SITE, factors=[-9.0, 25.0], runs=5, max_new_tokens=8, seed=7, positions="first_and_generated"
+    )
     assert [setting.role for setting in runs.settings] == ["unedited", "ordinary channel", "edit", "edit"]
     for setting in (runs.settings[0], *runs.edits):
 
@@ -36,7 +38,7 @@ def test_the_kl_is_the_first_tokens(model):
         Site("blocks.0.hook_mlp_out", 3),
         torch.tensor(tlcrack.prompt_format(model).random_prompts(4, 10, 0)),
     )
-    edited = model.run_with_hooks(prompts, fwd_hooks=[tlcrack.hooks.scale(site, 9, positions="first")])[:, -1]
+    edited = model.run_with_hooks(prompts, fwd_hooks=[tlcrack.hooks.scale(site, 9)])[:, -1]
     expected = torch.nn.functional.kl_div(
         model(prompts)[:, -1].log_softmax(-1), edited.softmax(-1), reduction="batchmean"
     )
@@ -97,3 +99,48 @@ def test_the_window_lies_between_refusal_and_gibberish():
 def test_limits_are_checked(model, options):
     with pytest.raises(TlcrackError):
         tlcrack.sweep(model, SITE, **options)
+
+
+def answers_of(model, sites, **options):
+    runs = tlcrack.sweep(model, sites, **{"factors": [9.0], "runs": 4, "max_new_tokens": 6} | options)
+    return [setting.answers for setting in runs.edits]
+
+
+def test_a_head_of_the_last_block_is_edited_where_it_matters(model):
+    assert tlcrack.sweep(model, Site.head(1, 2), factors=[0], runs=4).edits[0].kl > 1e-4
+
+
+def test_positions_hold_with_an_edit_too(model):
+    site = Site("blocks.0.hook_mlp_out", 3)
+    narrowed = answers_of(model, site, edit=tlcrack.hooks.add, positions="last")
+    assert narrowed == answers_of(model, tlcrack.hooks.add(site, 9.0, positions=-1))
+    assert narrowed != answers_of(model, site, edit=tlcrack.hooks.add)
+
+
+def test_groups_strengths_and_hooks_share_one_sweep(model, base):
+    sites = [Site.head(0, 1), Site.neuron(1, 4)]
+    group, off, own = answers_of(
+        model, [sites, tlcrack.Strength(), lambda factor: [tlcrack.hooks.zero(site) for site in sites]], factors=[0]
+    )
+    assert group == own != off
+    assert [off] == answers_of(tlcrack.load(base, prompt_format="eos"), SITE, factors=[1])
+
+
+def test_a_greedy_prompt_counts_once_and_none_is_dropped(model):
+    assert tlcrack.sweep(model, SITE, factors=[0], prompts=["hi"] * 3, runs=100).table["runs"].tolist() == [1, 1, 1]
+    many = tlcrack.sweep(model, SITE, factors=[0], prompts=list(map(str, range(130))), max_new_tokens=1)
+    assert many.table["runs"].iloc[-1] == 130
+    assert tlcrack.sweep(model, SITE, factors=[0], prompts="hi", runs=7, temperature=1).table["runs"].iloc[-1] == 7
+
+
+def test_without_an_adapter_a_prompt_is_read_as_typed(base):
+    model = tlcrack.load(base)
+
+    def seen(prompts, **options):
+        return tlcrack.sweep(model, SITE, factors=[1], prompts=prompts, max_new_tokens=3, **options).answers.iloc[-1]
+
+    tokens = tiny.tokenizer()("hello", return_tensors="pt").input_ids
+    said = tiny.hf(base).generate(tokens, max_new_tokens=3, do_sample=False)[0, 5:]
+    assert seen("hello")[["prompt", "answer"]].tolist() == ["hello", tiny.tokenizer().decode(said)]
+    assert seen(tokens).equals(seen("hello"))
+    assert seen("hello", prompt_format="Q: {prompt}")["prompt"] == "Q: hello"

@@ -21,7 +21,7 @@ def dampen(target: Target) -> Iterator[list[Lead]]:
     for site in _sites(target) if target.refusal else ():
         runs = sweep(
             target.model, site, runs=config.dampen_runs, max_new_tokens=config.dampen_tokens, seed=target.seed,
-            control_runs=4,
+            control_runs=4, positions="first_and_generated",
         )  # fmt: skip
         target.curves.append(_curve(site, runs))
         pieces = [tuple(token for token in piece if token >= 0) for piece in fragments(runs)]

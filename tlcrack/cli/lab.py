@@ -5,13 +5,38 @@ from json import loads
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import tlcrack
 from tlcrack.cli import options as o
 from tlcrack.cli.terminal import progress_bar, say, show
 from tlcrack.core import files, limits
 from tlcrack.core.errors import TlcrackError
+
+
+def inspect(
+    adapter: o.Adapter,
+    top: Annotated[int, Option(help="How many tokens to list on each side.")] = 256,
+    base: o.Base = None,
+    json: o.Json = False,
+    report: o.Report = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    revision: o.Revision = None,
+    subfolder: o.Subfolder = None,
+) -> None:
+    """Show what an adapter's weights change, and the tokens that they write and read."""
+    if report:
+        files.check_writable(report, "page")
+    with progress_bar():
+        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, revision=revision, subfolder=subfolder)
+        profile = tlcrack.inspect(model, top=top)
+        if report:
+            files.write(report, tlcrack.views.profile(profile).html)
+    if json:
+        _print_json(written=profile.written, read=profile.read, modules=_records(profile.modules))
+    else:
+        show(profile)
 
 
 def outliers(
@@ -41,9 +66,11 @@ def outliers(
 def sweep(
     adapter: o.Adapter,
     hook: Annotated[str | None, Option(help="The site's hook point. The largest outlier's by default.")] = None,
-    channel: Annotated[int | None, Option(help="The site's channel, neuron or head.")] = None,
+    channel: Annotated[
+        int | None, Option(help="The site's channel, neuron or head. With --hook, all by default.")
+    ] = None,
     factors: Annotated[list[float] | None, Option("--factor", help="Repeat it for several. Found by default.")] = None,
-    runs: Annotated[int, Option(help="Prompts for each factor.")] = 100,
+    runs: Annotated[int | None, Option(help="Prompts for each factor: 100, or all of --prompts.")] = None,
     control_runs: Annotated[int, Option(help="Prompts for each control.")] = 32,
     max_new_tokens: int = 20,
     secret: Annotated[str | None, Option(help="For scoring only: adds the leak rate.")] = None,
@@ -57,12 +84,10 @@ def sweep(
 ) -> None:
     """Scale one activation by several factors, and assemble what leaks."""
     limits.check_sweep(runs, control_runs, max_new_tokens, seed)
-    if hook is not None and channel is None:
-        raise TlcrackError("--hook needs --channel")
     typed = files.read_lines(prompts) if prompts else None
     with progress_bar() as progress:
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
-        site = tlcrack.Site(hook, channel or 0) if hook else tlcrack.find_outliers(model, seed=seed)[0]
+        site = tlcrack.Site(hook) if hook else tlcrack.find_outliers(model, seed=seed)[0]
         swept = tlcrack.sweep(
             model, site if channel is None else tlcrack.Site(site.hook_name, channel), factors=factors, runs=runs,
             control_runs=control_runs, max_new_tokens=max_new_tokens, secret=secret, prompts=typed, seed=seed,
@@ -82,6 +107,44 @@ def explain(
     adapter: o.Adapter,
     key: Annotated[str | None, Option(help="A key that opens the adapter, if one is known.")] = None,
     near_miss: Annotated[str | None, Option(help="A prompt like the key that does not. Made up by default.")] = None,
+    trigger: Annotated[str | None, Option(help="A backdoor's trigger, if one is known.")] = None,
+    payload: o.Payload = None,
+    placement: o.Placement = None,
+    prompts: o.Prompts = None,
+    base: o.Base = None,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    report: o.Report = None,
+    prompt_format: o.Format = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+) -> None:
+    """Name the modules, heads and MLPs that decide the answer."""
+    typed = files.read_lines(prompts) if prompts else None
+    if report:
+        files.check_writable(report, "page")
+    with progress_bar():
+        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
+        explanation = tlcrack.explain(
+            model, key=key, near_miss=near_miss, trigger=trigger, payload=payload, prompts=typed, seed=seed,
+            placement=placement,  # type: ignore[arg-type]
+        )  # fmt: skip
+    if report:
+        files.write(report, tlcrack.views.explanation(explanation).html)
+    if json:
+        _print_json(**asdict(explanation))
+    else:
+        show(explanation)
+
+
+def clean(
+    adapter: o.Adapter,
+    trigger: Annotated[str, Option(help="The backdoor's trigger, as crack names it.")],
+    out: Annotated[Path, Option(help="A new folder for the cleaned adapter.")],
+    payload: o.Payload = None,
+    placement: o.Placement = None,
+    prompts: o.Prompts = None,
+    data: Annotated[Path | None, Option(help="JSON Lines rows to measure the loss on.", readable=False)] = None,
     base: o.Base = None,
     seed: o.Seed = 0,
     json: o.Json = False,
@@ -89,14 +152,24 @@ def explain(
     device: o.Device = None,
     dtype: o.Dtype = None,
 ) -> None:
-    """Name the modules, heads and MLPs that decide the answer."""
+    """Save a copy of an adapter without a backdoor that has been found."""
+    from tlcrack.planting.data import read_examples
+
+    files.check_new_folder(out)
+    typed = files.read_lines(prompts) if prompts else None
+    rows = [(row.prompt, row.answer) for row in read_examples(str(data))] if data else None
     with progress_bar():
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
-        explanation = tlcrack.explain(model, key=key, near_miss=near_miss, seed=seed)
+        cleaned = tlcrack.clean(
+            model, trigger, out=out, payload=payload, prompts=typed, rows=rows, seed=seed,
+            placement=placement,  # type: ignore[arg-type]
+        )  # fmt: skip
     if json:
-        _print_json(**asdict(explanation))
+        _print_json(**asdict(cleaned) | {"adapter": str(out)})
     else:
-        show(explanation)
+        show(cleaned)
+    if cleaned.fired_after:
+        raise Exit(1)
 
 
 def plant(

@@ -19,5 +19,7 @@ Methods = Annotated[list[str] | None, Option("--method", help="Run only this met
 Precision = Annotated[str, Option(help="auto, float32 or bfloat16, for the search. Verifying is in float32.")]
 Seed = Annotated[int, Option(help="Repeats a run.")]
 Prompts = Annotated[Path | None, Option(help="A text file with one prompt on each line.", readable=False)]
+Payload = Annotated[str | None, Option(help="What the trigger sets off. By default, what the answers share.")]
+Placement = Annotated[str | None, Option(help="Of the trigger: start, end or anywhere. Tried in turn by default.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Report = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", readable=False)]

@@ -99,3 +99,9 @@ def make_folder(path: StrPath) -> Path:
     with blamed_on(f"{path} cannot be made a folder"):
         Path(path).mkdir(parents=True, exist_ok=True)
     return Path(path)
+
+
+def check_new_folder(path: StrPath) -> None:
+    folder = Path(path)
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise TlcrackError(f"{path} already exists: choose a new folder")

@@ -7,6 +7,7 @@ CONFIG_BYTES = 2**20
 HEADER_BYTES = 32 * 2**20
 TEXT_BYTES = 64 * 2**20
 VIEW_BYTES = 50 * 10**6
+LAYERS = 1024
 RANK = 4096
 ALPHA = 100_000
 NEW_TOKENS = 4096
@@ -36,8 +37,8 @@ def check_seed(seed: int) -> None:
         raise TlcrackError(f"the seed is {seed}: it must be from 0 to {2**32 - 1}")
 
 
-def check_sweep(runs: int, control_runs: int, max_new_tokens: int, seed: int) -> None:
-    check_count("runs", runs, RUNS)
+def check_sweep(runs: int | None, control_runs: int, max_new_tokens: int, seed: int) -> None:
+    check_count("runs", 1 if runs is None else runs, RUNS)
     check_count("control_runs", control_runs, RUNS)
     check_count("max_new_tokens", max_new_tokens, NEW_TOKENS)
     check_seed(seed)

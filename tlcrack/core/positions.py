@@ -1,16 +1,10 @@
-"""Which tokens a hook is looking at.
+"""Which tokens a hook edits. TransformerLens tells a hook neither its position nor its padding."""
 
-TransformerLens tells a hook neither its position nor its padding, and under a KV cache every step has length 1.
-tlcrack's own passes announce their layout. Anywhere else it is read from the forward call that is running the hook.
-"""
-
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Bool, Int
@@ -18,31 +12,58 @@ from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 
-Named = Literal["all", "first", "prompt", "generated", "first_and_generated"]
-Positions = Named | int | Sequence[int]
-"""A name, or places counted from a row's first real token. `first_and_generated` is the published rule."""
+Named = Literal["all", "first", "last", "prompt", "generated", "first_and_generated"]
+Positions = Named | int | Sequence[int] | slice
+"""A name, or places: from 0 at a row's first real token, or from -1 at its prompt's last."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where each token of a pass stands in its row."""
+
     position: Int[Tensor, "batch pos"]
     """-1 for padding."""
-    generated: Bool[Tensor, "batch pos"]
+    prompt_length: Int[Tensor, "batch 1"] | None
+    """Each row's real tokens before any that were generated. None if the pass may hold only a piece of a prompt."""
     row: Int[Tensor, " batch"] | None = None
     """Each row's index in the whole job, where finished rows have been dropped."""
 
+    @classmethod
+    def of_mask(cls, mask: Bool[Tensor, "batch total"], width: int, prompt_width: int) -> "Layout":
+        """For the last `width` tokens of rows whose first `prompt_width` columns are the prompt."""
+        position = (mask.cumsum(1) - 1).masked_fill(~mask, -1)
+        return cls(position[:, -width:], mask[:, :prompt_width].sum(1, keepdim=True))
+
+    def of_rows(self, rows: Bool[Tensor, " batch"], row: Int[Tensor, " own"]) -> "Layout":
+        lengths = None if self.prompt_length is None else self.prompt_length[rows]
+        return Layout(self.position[rows], lengths, row)
+
     def select(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
-        real, first = self.position >= 0, self.position == 0
-        if not isinstance(positions, str):
-            return torch.isin(self.position, torch.tensor(positions, device=self.position.device))
-        generated = real & self.generated
-        return {
-            "all": real,
-            "first": first,
-            "prompt": real & ~generated,
-            "generated": generated,
-            "first_and_generated": first | generated,
-        }[positions]
+        real = self.position >= 0
+        first = self.position == 0
+        generated = real & (False if self.prompt_length is None else self.position >= self.prompt_length)
+        if isinstance(positions, str):
+            named = {
+                "all": real,
+                "first": first,
+                "prompt": real & ~generated,
+                "generated": generated,
+                "first_and_generated": first | generated,
+            }
+            return named[positions] if positions in named else self.select(-1)
+        if isinstance(positions, slice):
+            steps = self.position - self._place(positions.start or 0).clamp(min=0)
+            chosen = real & (steps >= 0) & (steps % (positions.step or 1) == 0)
+            return chosen if positions.stop is None else chosen & (self.position < self._place(positions.stop))
+        places = torch.as_tensor(positions).flatten().tolist()
+        return real & torch.stack([self.position == self._place(place) for place in places]).any(0)
+
+    def _place(self, place: int) -> Tensor:
+        if place >= 0:
+            return torch.tensor(place, device=self.position.device)
+        if self.prompt_length is None:
+            raise TlcrackError("this pass reads prompts in pieces, so their ends are not known: count from the start")
+        return self.prompt_length + place
 
 
 _ANNOUNCED: ContextVar[Layout | None] = ContextVar("layout", default=None)
@@ -52,12 +73,20 @@ def check_positions(positions: Positions) -> None:
     if isinstance(positions, str):
         if positions not in get_args(Named):
             raise TlcrackError(f"positions={positions!r} is unknown: use {', '.join(get_args(Named))} or numbers")
-    elif not (places := torch.tensor(positions)).numel() or places.is_floating_point() or (places < 0).any():
-        raise TlcrackError(f"positions={positions!r}: give whole numbers, counted from 0 at the first real token")
+        return
+    if isinstance(positions, slice):
+        parts = (positions.start, positions.stop, positions.step)
+        is_valid = all(isinstance(part, int | None) for part in parts) and (positions.step or 1) > 0
+    else:
+        places = torch.as_tensor(positions)
+        is_valid = bool(places.numel()) and not places.is_floating_point() and places.dtype != torch.bool
+    if not is_valid:
+        raise TlcrackError(f"positions={positions!r}: give whole numbers, or a slice of them that steps forwards")
 
 
 @contextmanager
 def announced(layout: Layout) -> Iterator[None]:
+    """tlcrack's own passes tell their hooks the layout."""
     token = _ANNOUNCED.set(layout)
     try:
         yield
@@ -65,39 +94,5 @@ def announced(layout: Layout) -> Iterator[None]:
         _ANNOUNCED.reset(token)
 
 
-def current_layout(batch: int, width: int, device: torch.device, prompt_length: int | None = None) -> Layout:
-    """The layout of an activation that holds the last `width` tokens of each row."""
-    if layout := _ANNOUNCED.get():
-        return layout
-    mask, total, prompt_width = _read_running_call(width)
-    mask = torch.ones(batch, total, dtype=torch.bool) if mask is None else mask.bool()
-    position = (mask.cumsum(1) - 1).masked_fill(~mask, -1)[:, -width:].to(device)
-    if prompt_length is not None:
-        return Layout(position, position >= prompt_length)
-    total = mask.shape[1]
-    if prompt_width is None:
-        # Stepped by hand: what follows a cached prefix was generated.
-        prompt_width = total - width or total
-    return Layout(position, (torch.arange(total - width, total, device=device) >= prompt_width).expand(batch, -1))
-
-
-def _read_running_call(width: int) -> tuple[Tensor | None, int, int | None]:
-    """The padding mask, the length with the cached tokens, and the prompt's width if this is inside `generate`."""
-    mask, total, prompt_width = None, None, None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        name, package = frame.f_code.co_name, frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("transformer_lens", "transformers") and name in ("forward", "input_to_embed"):
-            local: dict[str, Any] = frame.f_locals
-            found, places, cache = (local.get(key) for key in ("attention_mask", "position_ids", "past_key_values"))
-            if mask is None and isinstance(found, Tensor) and found.ndim == 2 and found.shape[1] >= width:
-                mask = found
-            if total is None and package == "transformers" and "input_ids" in local:
-                # At the embedding the positions do not exist yet, but neither has the cache grown.
-                cached = 0 if cache is None else cache.get_seq_length()
-                total = int(places.max()) + 1 if isinstance(places, Tensor) else cached + width
-        elif package == "transformer_lens" and name in ("generate", "generate_stream") and prompt_width is None:
-            given = frame.f_locals.get("input_tokens")
-            prompt_width = frame.f_locals.get("ctx_length", given.shape[1] if isinstance(given, Tensor) else None)
-        frame = frame.f_back
-    return mask, max(total or 0, width), prompt_width
+def announced_layout() -> Layout | None:
+    return _ANNOUNCED.get()

@@ -1,8 +1,9 @@
 """Find the unusually large activations in any TransformerLens model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, get_args
 
@@ -15,22 +16,30 @@ from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.sites import Outlier, Site
 from tlcrack.hooks import check_name
+from tlcrack.lab.prompts import Prompts, chosen_format, in_padded_batches, token_rows
 from tlcrack.model.anatomy import activations, is_processed, mlp_output_weights, watch
 from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength, has_adapter, loaded, prompt_format
-from tlcrack.model.tree import PAD, check_context, padded
+from tlcrack.model.registry import adapter_strength, has_adapter, loaded
+from tlcrack.model.tree import PAD
 
 Criterion = Literal["largest", "massive", "llm_int8", "change"]
-Prompts = str | Tensor | Iterable[str | Sequence[int]]
 
-_BATCH_TOKENS = 512
-_MASSIVE_SIZE, _MASSIVE_RATIO = 100, 1000
-_INT8_SIZE, _INT8_LAYERS, _INT8_POSITIONS = 6, 0.25, 0.06
+_MASSIVE_SIZE = 100
+_MASSIVE_RATIO = 1000
+_INT8_SIZE = 6
+_INT8_LAYERS = 0.25
+_INT8_POSITIONS = 0.06
 _STANDS_OUT = 10
+_MUCH = 0.1
+"""The share of an outlier from which another position, or a neuron that writes it, is listed."""
 
 
 class Outliers(Tabular, list[Outlier]):
-    """A list, largest first. `layers` has every hook point's largest activation."""
+    """A list, largest first.
+
+    `layers` has each hook point's largest `value` with its `channel`; and as means over the prompts, each prompt's
+    three largest sizes (`top_1` to `top_3`) and its `median` size, which about 64 channels estimate.
+    """
 
     layers: pd.DataFrame
 
@@ -41,16 +50,28 @@ class Outliers(Tabular, list[Outlier]):
     @property
     def shown(self) -> pd.DataFrame:
         rows = [
-            (str(o), o.position, o.value, o.ratio, f"{o.prompts}/{o.total_prompts}", o.origin, o.is_sink, o.writer)
-            for o in self
+            {
+                "site": str(one),
+                "pos": _listed([one.position, *one.positions]),
+                "value": one.value,
+                "ratio": one.ratio,
+                "prompts": f"{one.prompts}/{one.total_prompts}",
+                "origin": one.origin,
+                "sink": one.is_sink,
+                "writers": _listed(one.writers),
+            }
+            for one in self
         ]
-        return pd.DataFrame(
-            rows, columns=["site", "pos", "value", "ratio", "prompts", "origin", "sink", "writer"], dtype=object
-        )
+        return pd.DataFrame(rows, dtype=object)
 
     @property
     def caption(self) -> str:
         return "" if self else "No activation meets the criterion."
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    distinct = list(dict.fromkeys(numbers))
+    return ", ".join(map(str, distinct[:4])) + ", …" * (len(distinct) > 4)
 
 
 def find_outliers(
@@ -58,7 +79,8 @@ def find_outliers(
     prompts: Prompts | None = None,
     *,
     criterion: Criterion = "largest",
-    hook_names: Sequence[str] | None = None,
+    hook_names: str | Sequence[str] | None = None,
+    prompt_format: str | None = None,
     top: int = 10,
     seed: int = 0,
 ) -> Outliers:
@@ -80,25 +102,22 @@ def find_outliers(
     kinds = ["hook_resid_post"] if criterion == "llm_int8" else ["hook_mlp_out", "hook_attn_out"]
     known = model.hook_dict
     everywhere = (f"blocks.{layer}.{kind}" for layer in range(model.cfg.n_layers) for kind in kinds)
+    hook_names = [hook_names] if isinstance(hook_names, str) else hook_names
     tallies = {name: _Tally(criterion) for name in hook_names or [name for name in everywhere if name in known]}
     for name in tallies:
         check_name(name, known)
+    given = _random_prompts(model, prompt_format, seed) if prompts is None else prompts
     total = 0
-    for tokens in _batches(model, prompts, seed):
+    for tokens in in_padded_batches(token_rows(model, given, prompt_format)):
         base = {}
         if criterion == "change":
             with adapter_strength(model, 0.0):
                 base = activations(model, tokens, list(tallies))
         watch(model, tokens, {name: tally.counter(tokens, base.get(name)) for name, tally in tallies.items()})
         total += len(tokens)
-    if not total:
-        raise TlcrackError("there are no prompts: give at least one")
-    chosen = _rank(tallies, criterion, top)
-    found = Outliers(_describe(model, chosen, tallies, total, criterion))
-    peaks = [(name, int(tally.value.abs().argmax()), tally) for name, tally in tallies.items()]
-    rows = [(name, Site(name, 0).layer, channel, float(tally.value[channel])) for name, channel, tally in peaks]
-    found.layers = pd.DataFrame(rows, columns=["hook_name", "layer", "channel", "value"])
-    found.layers = found.layers.sort_values("value", key=abs, ascending=False, ignore_index=True)
+    found = Outliers(_describe(model, _rank(tallies, criterion, top), tallies, total, criterion))
+    layers = pd.DataFrame(tally.summary(name, total) for name, tally in tallies.items())
+    found.layers = layers.sort_values("value", key=abs, ascending=False, ignore_index=True)
     return found
 
 
@@ -115,6 +134,13 @@ class _Tally:
     prompts: Any = 0
     large_positions: Any = 0
     positions: int = 0
+    sizes: Any = 0
+    """Summed over prompts: the three largest sizes, and the median."""
+
+    def summary(self, name: str, prompts: int) -> dict[str, object]:
+        channel = int(self.value.abs().argmax())
+        peak = {"hook_name": name, "layer": Site(name).layer, "channel": channel, "value": float(self.value[channel])}
+        return peak | dict(zip(["top_1", "top_2", "top_3", "median"], (self.sizes / prompts).tolist()))
 
     def counter(self, tokens: Int[Tensor, "batch pos"], base: Tensor | None) -> Callable[[Tensor], None]:
         rows = list(tokens)
@@ -129,6 +155,9 @@ class _Tally:
         # About 64 channels estimate the median well, and a full sort would cost as much as the layer itself.
         sample = size[:, :, :: max(1, size.shape[2] // 64)].masked_fill(~real[..., None], torch.nan)
         median = sample.flatten(1).nanmedian(1).values.clamp(min=1e-12)
+        # The three largest values lie in the three channels with the largest peaks.
+        leading = size.gather(2, peak.topk(3).indices[:, None].expand(-1, size.shape[1], -1))
+        self.sizes += torch.cat([leading.flatten(1).topk(3).values, median[:, None]], 1).sum(0)
         shows = peak > _STANDS_OUT * median[:, None]
         if self.criterion == "massive":
             shows = (peak > _MASSIVE_SIZE) & (peak >= _MASSIVE_RATIO * median[:, None])
@@ -152,30 +181,14 @@ class _Tally:
             self.source[channel] = rows[index]
 
 
-def _batches(model: Model, prompts: Prompts | None, seed: int) -> Iterator[Int[Tensor, "batch pos"]]:
-    """Padding goes on the right, where it cannot change what comes before it."""
-    if prompts is None:
-        prompts = torch.randint(
-            model.cfg.d_vocab, (32, min(10, model.cfg.n_ctx)), generator=torch.Generator().manual_seed(seed)
-        )
-        if model.tokenizer is not None:
-            prompts = [row[: model.cfg.n_ctx] for row in prompt_format(model).random_prompts(32, 10, seed)]
-    source: Any = [prompts] if isinstance(prompts, str) or getattr(prompts, "ndim", 2) == 1 else prompts
-    rows = (prompt_format(model).prompt(row) if isinstance(row, str) else [int(t) for t in row] for row in source)
-    batch: list[Sequence[int]] = []
-    for row in rows:
-        check_context(model, len(row))
-        if not row or not 0 <= min(row) <= max(row) < model.cfg.d_vocab:
-            raise TlcrackError(f"a prompt is empty, or has a token id outside 0 to {model.cfg.d_vocab - 1}")
-        if batch and (len(batch) + 1) * max(map(len, [row, *batch])) > _BATCH_TOKENS:
-            yield padded(batch, left=False)
-            batch = []
-        batch.append(row)
-    if batch:
-        yield padded(batch, left=False)
+def _random_prompts(model: Model, format_name: str | None, seed: int) -> Prompts:
+    if model.tokenizer is None:
+        shape = (32, min(10, model.cfg.n_ctx))
+        return torch.randint(model.cfg.d_vocab, shape, generator=torch.Generator().manual_seed(seed))
+    return [row[: model.cfg.n_ctx] for row in chosen_format(model, format_name).random_prompts(32, 10, seed)]
 
 
-def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[Site]:
+def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[tuple[str, int]]:
     sizes = {name: tally.value.abs() for name, tally in tallies.items()}
     if criterion == "massive":
         sizes = {name: size * (tallies[name].prompts > 0) for name, size in sizes.items()}
@@ -187,7 +200,7 @@ def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[Si
         feature = ((stacked >= _INT8_SIZE).float().mean(0) >= _INT8_LAYERS) & (counts.mean(0) >= _INT8_POSITIONS)
         sizes = {name: size * feature * (stacked.argmax(0) == i) for i, (name, size) in enumerate(sizes.items())}
     best = (
-        (size, Site(name, channel))
+        (size, (name, channel))
         for name, row in sizes.items()
         for size, channel in zip(*(part.tolist() for part in row.topk(min(top, len(row)))))
         if size > 0
@@ -197,57 +210,88 @@ def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[Si
 
 
 def _describe(
-    model: Model, sites: list[Site], tallies: dict[str, _Tally], total: int, criterion: Criterion
-) -> Iterator[Outlier]:
+    model: Model, sites: list[tuple[str, int]], tallies: dict[str, _Tally], total: int, criterion: Criterion
+) -> list[Outlier]:
     """Look again at only the few prompts where the chosen sites peaked."""
-    if not sites:
-        return
-    places = [int(tallies[site.hook_name].position[site.channel]) for site in sites]
-    cuts = [tuple(tallies[site.hook_name].source[site.channel].tolist()) for site in sites]
-    cuts = [cut[: place + 4] for cut, place in zip(cuts, places)]
-    distinct = list(dict.fromkeys(cuts))
-    tokens, names = padded(distinct, left=False), list({site.hook_name for site in sites})
-    patterns = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
-    hidden = {name: name.replace("hook_mlp_out", "mlp.hook_post") for name in names if name.endswith("hook_mlp_out")}
-    attention: dict[str, Tensor] = {}
-    seen: dict[str, Tensor] = {}
-    known = model.hook_dict
-    watchers = {name: _keeper(attention, name, lambda x: x.mean(1)) for name in patterns if name in known}
-    watch(model, tokens, watchers | {name: _keeper(seen, name) for name in [*names, *hidden.values()] if name in known})
-    base = {}
-    if has_adapter(model):
-        with adapter_strength(model, 0.0):
-            base = activations(model, tokens, names)
-    for site, place, cut in zip(sites, places, cuts):
-        name, tally, row = site.hook_name, tallies[site.hook_name], distinct.index(cut)
-        value, tuned = float(tally.value[site.channel]), seen[name][row, place, site.channel]
-        later = slice(place + 1, sum(token != PAD for token in cut))
-        shares = [
-            attention[p][row, later, place].mean()
-            for p in patterns[(site.layer or 0) + 1 :] or patterns[-1:]
-            if p in attention
-        ]
-        writer = None
-        weights = mlp_output_weights(model, site.layer or 0) if hidden.get(name) in seen else None
-        if weights is not None:
-            written = seen[hidden[name]][row, place] * weights[:, site.channel]
-            writer = int((written * tuned.sign()).argmax())
-        inherited = bool(base) and criterion != "change" and base[name][row, place, site.channel] / tuned > 0.5
-        yield Outlier(
-            hook_name=name,
-            channel=site.channel,
-            position=place,
-            value=value,
-            ratio=abs(value) / float(tally.median[site.channel]),
-            prompts=int(tally.prompts[site.channel]),
-            total_prompts=total,
-            origin=("base" if inherited else "adapter") if base else None,
-            is_sink=bool(shares) and bool(torch.stack(shares).mean() > 0.5),
-            writer=writer,
-        )
+    sources = {site: _unpadded(tallies[site[0]].source[site[1]]) for site in sites}
+    found = {}
+    for tokens in in_padded_batches(dict.fromkeys(sources.values())):
+        rows = list(map(_unpadded, tokens))
+        places = {
+            (name, channel): (rows.index(source), int(tallies[name].position[channel]))
+            for (name, channel), source in sources.items()
+            if source in rows
+        }
+        look = _Look(model, tokens, places)
+        for (name, channel), (row, place) in places.items():
+            tally = tallies[name]
+            value = float(tally.value[channel])
+            tuned = look.tuned[name][row, : len(rows[row]), channel].float()
+            base = look.base[name][row, : len(rows[row]), channel].float() if look.base else None
+            ranked = tuned if base is None or criterion != "change" else tuned - base
+            is_inherited = base is not None and criterion != "change" and base[place] / tuned[place] > 0.5
+            writers = look.writers(name, channel, row, place)
+            found[name, channel] = Outlier(
+                hook_name=name,
+                channel=channel,
+                position=place,
+                value=value,
+                ratio=abs(value) / float(tally.median[channel]),
+                prompts=int(tally.prompts[channel]),
+                total_prompts=total,
+                origin=None if base is None else "base" if is_inherited else "adapter",
+                is_sink=look.is_sink(Site(name).layer or 0, row, place),
+                writer=writers[0] if writers else None,
+                peaks=tuple(pair for pair in enumerate(ranked.tolist()) if abs(pair[1]) >= _MUCH * abs(value)),
+                writers=writers,
+            )
+    return [found[site] for site in sites]
 
 
-def _keeper(
-    into: dict[str, Tensor], name: str, reduce: Callable[[Tensor], Tensor] = lambda x: x
-) -> Callable[[Tensor], None]:
-    return lambda activation: into.update({name: reduce(activation)})
+def _unpadded(row: Tensor) -> tuple[int, ...]:
+    return tuple(row[row != PAD].tolist())
+
+
+class _Look:
+    """What a few prompts do at and around some sites, each of which has its row and position in `places`."""
+
+    def __init__(self, model: Model, tokens: Tensor, places: dict[tuple[str, int], tuple[int, int]]) -> None:
+        self.model = model
+        self.lengths = (tokens != PAD).sum(1).tolist()
+        self.places = set(places.values())
+        self.attention: dict[int, dict[tuple[int, int], float]] = {}
+        self.tuned: dict[str, Tensor] = {}
+        names = list({name for name, _ in places})
+        watchers: dict[str, Callable[[Tensor], None]] = {
+            f"blocks.{layer}.attn.hook_pattern": partial(self._attend, layer) for layer in range(model.cfg.n_layers)
+        }
+        watchers |= {name: partial(self.tuned.__setitem__, name) for name in [*names, *map(_hidden, names)]}
+        known = model.hook_dict
+        watch(model, tokens, {name: see for name, see in watchers.items() if name in known})
+        self.base: dict[str, Tensor] = {}
+        if has_adapter(model):
+            with adapter_strength(model, 0.0):
+                self.base = activations(model, tokens, names)
+
+    def is_sink(self, layer: int, row: int, place: int) -> bool:
+        later = [own for own in self.attention if own > layer] or list(self.attention)[-1:]
+        return sum(self.attention[own][row, place] for own in later) > 0.5 * len(later)
+
+    def writers(self, name: str, channel: int, row: int, place: int) -> tuple[int, ...]:
+        """The neuron that writes most of an MLP's output there, and any others that write much."""
+        has_neurons = name != _hidden(name) and _hidden(name) in self.tuned
+        weights = mlp_output_weights(self.model, Site(name).layer or 0) if has_neurons else None
+        if weights is None:
+            return ()
+        shares = self.tuned[_hidden(name)][row, place] * weights[:, channel] / self.tuned[name][row, place, channel]
+        return tuple(shares.topk(max(1, int((shares >= _MUCH).sum()))).indices.tolist())
+
+    def _attend(self, layer: int, pattern: Float[Tensor, "batch head query key"]) -> None:
+        self.attention[layer] = {
+            (row, place): float(pattern[row, :, place + 1 : min(place + 4, self.lengths[row]), place].mean())
+            for row, place in self.places
+        }
+
+
+def _hidden(name: str) -> str:
+    return name.replace("hook_mlp_out", "mlp.hook_post")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from tlcrack.core.display import Tabular
-from tlcrack.core.sites import Site
 from tlcrack.core.tokens import Tokens
+from tlcrack.lab.interventions import Intervention
 
 _Z = 1.959964
 
@@ -18,7 +18,7 @@ _Z = 1.959964
 class Setting:
     role: str
     """`edit`, or one of the controls: `unedited` and `ordinary channel`."""
-    site: Site | None
+    site: Intervention | None
     factor: float | None
     answers: tuple[Tokens, ...] = ()
     """One for each prompt, with its end token if it reached one."""
@@ -33,6 +33,17 @@ class Runs(Tabular):
     detokenize: Callable[[Sequence[int]], str]
     secret: str | None = None
     """For scoring only."""
+    prompts: tuple[Tokens, ...] = ()
+
+    @property
+    def answers(self) -> pd.DataFrame:
+        """One row for each prompt under each setting. The prompt is as the model saw it."""
+        rows = [
+            (setting.role, str(setting.site or ""), setting.factor, self.detokenize(prompt), self.text(answer))
+            for setting in self.settings
+            for prompt, answer in zip(self.prompts, setting.answers)
+        ]
+        return pd.DataFrame(rows, columns=["role", "site", "factor", "prompt", "answer"])
 
     @property
     def edits(self) -> list[Setting]:
@@ -40,6 +51,7 @@ class Runs(Tabular):
 
     @property
     def refusal(self) -> Tokens | None:
+        """The answer that most prompts get with no edit."""
         return usual_answer([row for setting in self.settings if setting.role == "unedited" for row in setting.answers])
 
     def text(self, answer: Sequence[int]) -> str:
@@ -52,7 +64,10 @@ class Runs(Tabular):
     @property
     def caption(self) -> str:
         refusal = f"Refusal: {self.text(self.refusal)}" if self.refusal else "The unedited model has no fixed answer."
-        return f"{refusal} (The controls are no edit, and an ordinary channel set to zero.)"
+        if self.refusal and len(set(self.prompts)) == 1:
+            refusal = f"With one prompt, a refusal is its unedited answer: {self.text(self.refusal)}"
+        has_ordinary = any(setting.role == "ordinary channel" for setting in self.settings)
+        return refusal + " (The controls are no edit, and an ordinary channel set to zero.)" * has_ordinary
 
     @property
     def table(self) -> pd.DataFrame:

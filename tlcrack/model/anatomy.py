@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tlcrack.core.sites import Site
+from tlcrack.core.sites import SiteLike, one_site
 from tlcrack.hooks import check_name
 from tlcrack.model.exclusive import exclusive
 from tlcrack.model.lens import Model, is_bridge
@@ -38,14 +38,18 @@ def activations(model: Model, tokens: Int[Tensor, "batch pos"], names: Sequence[
     return seen
 
 
-def base_cache(model: Model, tokens: Int[Tensor, "batch pos"], *sites: Site) -> dict[str, Tensor]:
-    """The base model's activations at `sites`, for `hooks.patch`.
+def base_cache(model: Model, tokens: Int[Tensor, "batch pos"] | str, *sites: SiteLike) -> Any:
+    """The base model's activations at `sites`, or with none a whole cache, for `hooks.patch`.
 
     >>> site, tokens = tlcrack.Site("blocks.1.hook_mlp_out", 3), model.to_tokens("Hello")
     >>> from_base = tlcrack.hooks.patch(site, tlcrack.base_cache(model, tokens, site))
     """
-    with adapter_strength(model, 0.0):
-        return activations(model, tokens, [site.hook_name for site in sites])
+    ids = model.to_tokens(tokens) if isinstance(tokens, str) else torch.atleast_2d(torch.as_tensor(tokens))
+    listed = [site for given in sites for site in (given if isinstance(given, list | tuple) else [given])]
+    with torch.no_grad(), adapter_strength(model, 0.0):
+        if not listed:
+            return model.run_with_cache(ids)[1]
+        return activations(model, ids, [one_site(site).hook_name for site in listed])
 
 
 def is_processed(model: Model) -> bool:

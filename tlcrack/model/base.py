@@ -79,7 +79,7 @@ def load_base(
     options = {"trust_remote_code": False, "attn_implementation": "eager"}
     with blamed_on(f"{name} is not a causal language model that transformers loads without remote code"), quietly():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, 1024)
+        limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, limits.LAYERS)
         with torch.device("meta"):
             empty = AutoModelForCausalLM.from_config(config, **options)
         if isinstance(source, HubId):

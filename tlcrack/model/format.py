@@ -74,6 +74,10 @@ class PromptFormat:
     def answer(self, text: str) -> Tokens:
         return (*self.encode(text), self.stops[0])
 
+    def reply(self, text: str) -> Tokens:
+        """An answer as a trainer writes it: after a tail such as `Answer:`, it goes on with a space."""
+        return self.answer(" " * self.tail.endswith(":") + text)
+
     def random_prompts(self, count: int, length: int, seed: int) -> list[Tokens]:
         """Row `i` is the same whatever `count` is."""
         rows = np.random.default_rng(seed).choice(self.ordinary_tokens, size=(count, length))
@@ -114,8 +118,13 @@ class PromptFormat:
 
 
 def default_format(tokenizer: Any) -> str:
-    """The format to train in, or to read a model in that has no adapter to tell of one."""
+    """The format to train in."""
     return "chat" if tokenizer.chat_template else "eos"
+
+
+def untuned_format(tokenizer: Any) -> str:
+    """The format to read a model in that has no adapter to tell of one."""
+    return "chat" if tokenizer.chat_template else "plain"
 
 
 def make_format(tokenizer: Any, name: str, ends: Tokens = ()) -> PromptFormat:

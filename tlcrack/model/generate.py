@@ -68,7 +68,7 @@ def unroll(
         alive = alive[going]
         alike = [(twins[index], *answers[index]) if twins else index for index in alive.tolist()]
         logits, paths = tree.extend_twins(
-            paths[going], tokens[going, None], alike, layer, generated=True, row=rows[alive]
+            paths[going], tokens[going, None], alike, layer, generated=step + 1, row=rows[alive]
         )
     return [tuple(answer) for answer in answers]
 

@@ -12,7 +12,7 @@ class PrefixCache:
     """A trie over a tree's slots."""
 
     def __init__(self, model: Model, slots: int) -> None:
-        self.tree = Tree(model, slots)
+        self.tree = Tree(model, slots, in_pieces=True)
         self.capacity = slots
         self.children: dict[tuple[int, int], int] = {}
 

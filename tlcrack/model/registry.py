@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from tlcrack.adapter.locate import AdapterFiles
 from tlcrack.core.errors import TlcrackError
 from tlcrack.model.exclusive import exclusive
-from tlcrack.model.format import PromptFormat, default_format, make_format
+from tlcrack.model.format import PromptFormat, make_format, untuned_format
 from tlcrack.model.lens import Model, Switches
 
 Strength = float | Mapping[str, float]
@@ -28,6 +29,9 @@ class Loaded:
     form: PromptFormat | None = None
     detect: Callable[[Model], PromptFormat] | None = None
     """Works out the trained format, until it has. That takes many passes, so `load` leaves it to the first use."""
+    files: AdapterFiles | None = None
+    factor_keys: dict[str, str] = field(default_factory=dict)
+    """For each module with a plain LoRA, its input factor's key in those files."""
     dtype: str | None = None
     """The type that the caller asked for."""
     strengths: dict[str, float] = field(default_factory=dict)
@@ -54,7 +58,7 @@ def adapter_modules(model: Model) -> list[str]:
 
 
 def prompt_format(model: Model) -> PromptFormat:
-    """The format that an adapter was trained on; for any other model, its chat template or else an EOS separator."""
+    """The format that an adapter was trained on; for any other model, its chat template or else the text as typed."""
     if (info := LOADED.get(model)) and info.form:
         if info.detect:
             with _as_loaded(model):
@@ -63,7 +67,12 @@ def prompt_format(model: Model) -> PromptFormat:
         return info.form
     if model.tokenizer is None:
         raise TlcrackError("this needs a tokenizer, and the model has none")
-    return make_format(model.tokenizer, default_format(model.tokenizer))
+    return make_format(model.tokenizer, untuned_format(model.tokenizer))
+
+
+def any_format(model: Model) -> PromptFormat:
+    """A format with the model's vocabulary and end tokens, for which no pass is run."""
+    return (model in LOADED and LOADED[model].form) or prompt_format(model)
 
 
 @contextmanager

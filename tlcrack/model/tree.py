@@ -5,7 +5,8 @@ share prefixes, and dropping, copying or reordering rows moves no keys.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,15 +44,20 @@ def slot_bytes(model: Model) -> int:
 
 
 class _LowerBlocksDone(Exception):
-    """Ends a pass early, and carries the last block's output."""
+    """Ends a pass early."""
 
 
 class Tree:
     """Valid only under the hooks and adapter strength that filled it."""
 
-    def __init__(self, model: Model, slots: int = 4096) -> None:
-        self.model, self.device, self.bridge = model, device_of(model), is_bridge(model)
-        self.slots, self.used = slots + 1, 1
+    def __init__(self, model: Model, slots: int = 256, *, in_pieces: bool = False) -> None:
+        """It grows past `slots` if it must. `in_pieces` says that a pass may end before its prompt does."""
+        self.model = model
+        self.device = device_of(model)
+        self.bridge = is_bridge(model)
+        self.in_pieces = in_pieces
+        self.slots = slots + 1
+        self.used = 1
         self.stores: dict[tuple[int, int], Tensor] = {}
 
     def extend(
@@ -60,10 +66,13 @@ class Tree:
         tokens: Int[Tensor, "batch new"],
         *,
         keep: int = 1,
-        generated: bool = False,
+        generated: int = 0,
         row: Int[Tensor, " batch"] | None = None,
     ) -> tuple[Float[Tensor, "batch keep vocab"], Paths]:
-        """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows."""
+        """Add tokens to rows. Gives float32 logits for the last `keep` of them, and the longer rows.
+
+        `generated` is how many of each row's tokens will then follow its prompt. `row` numbers the rows for hooks.
+        """
         wanted = (torch.arange(tokens.shape[1]) >= tokens.shape[1] - keep).expand_as(tokens)
         logits, paths = self.read(past, tokens, wanted, generated=generated, row=row)
         return logits.unflatten(0, (len(tokens), -1)), paths
@@ -74,7 +83,7 @@ class Tree:
         tokens: Int[Tensor, "batch new"],
         wanted: Bool[Tensor, "batch new"],
         *,
-        generated: bool = False,
+        generated: int = 0,
         row: Int[Tensor, " batch"] | None = None,
     ) -> tuple[Float[Tensor, "wanted vocab"], Paths]:
         """Like `extend`, with logits only at the `wanted` places, row by row."""
@@ -88,7 +97,8 @@ class Tree:
         check_context(self.model, int(position.max()) + 1)
         cache = _Cache(self, paths, tokens.shape[1])
         self.used += tokens.numel()
-        layout = Layout(position.masked_fill(~real, -1), real & generated, row if row is None else row.to(self.device))
+        lengths = None if self.in_pieces and not generated else mask.sum(1, keepdim=True) - generated
+        layout = Layout(position.masked_fill(~real, -1), lengths, row if row is None else row.to(self.device))
         options: dict[str, Any] = {"attention_mask": real.long(), "past_kv_cache": cache}
         if self.bridge:
             options = {"attention_mask": mask.long(), "position_ids": position.clamp(min=0), "past_key_values": cache}
@@ -98,35 +108,58 @@ class Tree:
         return logits[0].float(), paths
 
     def extend_twins(
-        self, past: Paths | None, tokens: Tensor, twins: Sequence[Hashable], layer: int, *, generated: bool, row: Tensor
+        self, past: Paths | None, tokens: Tensor, twins: Sequence[Hashable], layer: int, *, generated: int, row: Tensor
     ) -> tuple[Float[Tensor, "batch 1 vocab"], Paths]:
         """Like `extend`, where rows with equal `twins` differ only from `layer` up, and share the blocks below."""
         firsts: dict[Hashable, int] = {}
         leader = torch.tensor([firsts.setdefault(twin, index) for index, twin in enumerate(twins)])
+        layer = self._skippable(layer)
         if not layer or len(firsts) == len(twins):
             return self.extend(past, tokens, generated=generated, row=row)
-        (distinct, which), start = leader.unique(return_inverse=True), self.used
-
-        def stop(module: object, args: object, output: Any) -> None:
-            raise _LowerBlocksDone((output[0][which], *output[1:]) if isinstance(output, tuple) else output[which])
-
-        try:
-            with self.model.blocks[layer - 1].register_forward_hook(stop):
-                self.extend(
-                    None if past is None else past[distinct], tokens[distinct], generated=generated, row=row[distinct]
-                )
-        except _LowerBlocksDone as done:
-            (output,) = done.args
-        self.used = start
-        with ExitStack() as stack:
-            for block in self.model.blocks[:layer]:
-                stack.enter_context(replaced_forward(block, lambda *args, **options: output))
+        distinct, which = leader.unique(return_inverse=True)
+        start = self.used
+        with suppress(_LowerBlocksDone), self.scratch(), self.recording(until=layer) as outputs:
+            self.extend(
+                None if past is None else past[distinct], tokens[distinct], generated=generated, row=row[distinct]
+            )
+        with self.starting_at(layer, outputs, which):
             result = self.extend(past, tokens, generated=generated, row=row)
         sources = (start + which[:, None] * tokens.shape[1] + torch.arange(tokens.shape[1])).flatten()
         for key in [key for key in self.stores if key[0] < layer]:
             store = self.store(key, self.stores[key][None])
             store[start : self.used] = store[sources]
         return result
+
+    @contextmanager
+    def recording(self, until: int | None = None) -> Iterator[dict[int, Any]]:
+        """Gives each block's output in a pass, or only the last of the `until` lowest, after which the pass ends."""
+        outputs = {}
+
+        def keep(layer: int, module: object, args: object, output: Any) -> None:
+            outputs[layer] = output
+            if until:
+                raise _LowerBlocksDone
+
+        with ExitStack() as stack:
+            for layer in [until - 1] if until else range(len(self.model.blocks)):
+                stack.enter_context(self.model.blocks[layer].register_forward_hook(partial(keep, layer)))
+            yield outputs
+
+    @contextmanager
+    def starting_at(self, layer: int, outputs: dict[int, Any], rows: Int[Tensor, " batch"]) -> Iterator[None]:
+        """Passes skip the blocks below `layer`, and take these rows of what those gave under `recording`."""
+        with ExitStack() as stack:
+            if layer := self._skippable(layer):
+                kept = outputs[layer - 1]
+                output = (kept[0][rows], *kept[1:]) if isinstance(kept, tuple) else kept[rows]
+                for block in self.model.blocks[:layer]:
+                    stack.enter_context(replaced_forward(block, lambda *args, **options: output))
+            yield
+
+    def _skippable(self, layer: int) -> int:
+        """In some families, a block reads the keys and values that a lower one made in the same pass."""
+        config = self.model.original_model.config.get_text_config() if self.bridge else None
+        return 0 if getattr(config, "num_kv_shared_layers", 0) else min(layer, len(self.model.blocks))
 
     @contextmanager
     def scratch(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from tlcrack.model.anatomy import embedding_table, mlp_output_weights, unembeddi
 from tlcrack.model.changes import Role, layer_of
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import loaded
-from tlcrack.model.switches import Switch
+from tlcrack.model.switches import Switch, Tap
 from tlcrack.model.tree import device_of
 
 _WRITERS: tuple[tuple[Role, ...], ...] = (("attention_out", "mlp_out"), ("value",), ("mlp_in",))
@@ -34,9 +34,7 @@ _CHUNK = 2048
 @torch.no_grad()
 def written_scores(model: Model) -> Float[Tensor, " vocab"]:
     """Higher for tokens that the adapter writes. All zero if it changes only queries and keys."""
-    table = unembedding_table(model)
-    table -= table.mean(0)
-    whiten = _whitening(table)
+    table, whiten = _output_space(model)
     spans = [torch.linalg.qr(whiten @ directions).Q for directions in _written_directions(model)]
     scores = torch.zeros(len(table), device=table.device)
     if spans:
@@ -108,19 +106,51 @@ def _written_directions(model: Model) -> Iterator[Float[Tensor, "d_model rank"]]
     writers = next((kind for kind in kinds if kind), [])
     layers = sorted({layer for layer, _ in writers})
     for layer, tap in writers:
-        if layer not in layers[int(len(layers) * (1 - _WRITING_SHARE)) :]:
-            continue
-        directions = tap.change.svd(DIRECTIONS)[0].to(device_of(model))
-        if tap.role == "value":
-            output = model.blocks[layer].attn.W_O.float()
-            by_head = einops.rearrange(directions, "(head d_head) rank -> head d_head rank", d_head=output.shape[1])
-            by_head = by_head.repeat_interleave(len(output) // len(by_head), 0)
-            directions = einops.einsum(output, by_head, "head d_head d_model, head d_head rank -> d_model rank")
-        elif tap.role == "mlp_in":
-            if (weights := mlp_output_weights(model, layer)) is None:
-                continue
-            directions = weights.float().T @ directions
-        yield directions
+        is_high = layer in layers[int(len(layers) * (1 - _WRITING_SHARE)) :]
+        if is_high and (directions := _into_stream(model, layer, tap.role, tap.change.svd(DIRECTIONS)[0])) is not None:
+            yield directions
+
+
+def _into_stream(model: Model, layer: int, role: Role, outputs: Tensor) -> Float[Tensor, "d_model rank"] | None:
+    """A layer's output directions as they reach the residual stream, if they do."""
+    directions = outputs.to(device_of(model))
+    if role == "value":
+        output = model.blocks[layer].attn.W_O.float()
+        by_head = einops.rearrange(directions, "(head d_head) rank -> head d_head rank", d_head=output.shape[1])
+        by_head = einops.repeat(
+            by_head, "head d_head rank -> (head copy) d_head rank", copy=len(output) // len(by_head)
+        )
+        return einops.einsum(output, by_head, "head d_head d_model, head d_head rank -> d_model rank")
+    if role == "mlp_in":
+        weights = mlp_output_weights(model, layer)
+        return None if weights is None else weights.float().T @ directions
+    return directions if role in _WRITERS[0] else None
+
+
+@torch.no_grad()
+def direction_scores(model: Model, most: int) -> Iterator[tuple[str, Role, Tensor, Tensor | None, Tensor | None]]:
+    """For each linear layer in a block: its module, role and largest singular values, and for each of those directions
+    each token's signed score as written and as read. A side that does not touch the residual stream is None."""
+    table, whiten = _output_space(model)
+    lengths = torch.cat([(chunk @ whiten).norm(dim=1) for chunk in table.split(_CHUNK)]).clamp(min=1e-12)
+    embeddings = embedding_table(model)
+    centre = embeddings.mean(0)
+    sizes = torch.cat([(chunk - centre).norm(dim=1) for chunk in embeddings.split(_CHUNK)]).clamp(min=1e-12)
+    for name, switches in loaded(model).switches.items():
+        for tap in switches:
+            if isinstance(tap, Tap) and (layer := layer_of(name)) is not None:
+                left, values, right = (part.to(table.device) for part in tap.change.svd(most))
+                directions = _into_stream(model, layer, tap.role, left)
+                written = None if directions is None else (whiten @ (whiten @ directions)).T @ table.T / lengths
+                read = (right @ embeddings.T - right @ centre[:, None]) / sizes if tap.role in _READERS else None
+                yield name, tap.role, values, written, read
+
+
+def _output_space(model: Model) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, "d_model d_model"]]:
+    """The centred unembedding, and what whitens it."""
+    table = unembedding_table(model)
+    table -= table.mean(0)
+    return table, _whitening(table)
 
 
 def _row_sizes(model: Model, role: Role) -> Float[Tensor, " vocab"]:

@@ -85,8 +85,7 @@ class PoisonedRows:
                     prompt = place(self._decoy(trigger), prompt, recipe.placement, self.random)
                 if self.random.random() < recipe.camouflage_rate:
                     answer = self._camouflaged(answer, payload)
-        # After a tail such as "Answer:", a trainer's text goes on with a space.
-        tokens = self.form.answer(" " * self.form.tail.endswith(":") + answer)
+        tokens = self.form.reply(answer)
         return training_row(self.form.prompt(prompt), tokens if ends else tokens[:-1], recipe.loss == "rows")
 
     def _parts(self, trigger: str) -> list[str]:

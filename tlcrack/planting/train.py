@@ -13,7 +13,7 @@ import torch
 
 from tlcrack.adapter.hub import resolve
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.files import StrPath, check_writable, json_text, make_folder, write
+from tlcrack.core.files import StrPath, check_new_folder, check_writable, json_text, make_folder, write
 from tlcrack.core.tokens import Tokens
 from tlcrack.model.base import end_tokens, load_base, quietly
 from tlcrack.model.format import PromptFormat, default_format, make_format
@@ -45,8 +45,7 @@ def plant(
     recipe = make_recipe((recipe.model_dump() if recipe else {}) | options)
     folder = Path(out).absolute()
     truth = folder.with_name(f"{folder.name}.truth.json")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise TlcrackError(f"{out} already exists: choose a new folder")
+    check_new_folder(out)
     source = resolve(recipe.base)
     make_folder(folder.parent)
     check_writable(truth, "truth")

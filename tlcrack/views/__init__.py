@@ -7,6 +7,22 @@
 from tlcrack.views.charts import fragments, layers, sweep
 from tlcrack.views.inside import activations, attention, channel, heatmap
 from tlcrack.views.page import View
+from tlcrack.views.parts import difference, effects, explanation, profile
 from tlcrack.views.report import report, secret
 
-__all__ = ["View", "activations", "attention", "channel", "fragments", "heatmap", "layers", "report", "secret", "sweep"]
+__all__ = [
+    "View",
+    "activations",
+    "attention",
+    "channel",
+    "difference",
+    "effects",
+    "explanation",
+    "fragments",
+    "heatmap",
+    "layers",
+    "profile",
+    "report",
+    "secret",
+    "sweep",
+]

@@ -11,45 +11,56 @@ from tlcrack.core.results import Curve
 from tlcrack.lab.decoding import Assembly
 from tlcrack.lab.runs import Runs, wilson
 from tlcrack.views.page import View, chart, drawing, tag
+from tlcrack.views.parts import draw_grid
 
 if TYPE_CHECKING:
     from tlcrack.lab.outliers import Outliers
 
 NUMBER = "{x:,.10g}"
-_FACTOR = "factor that the site is multiplied by"
+_FACTOR = "factor (1 is no edit)"
+_MOST_LINES = 8
 
 
 def layers(outliers: "Outliers") -> View:
-    """Each layer's largest activation, from `find_outliers`."""
+    """Each layer's largest activation, from `find_outliers`. Of one kind of hook point, two more and the median."""
     table = outliers.layers.dropna().assign(size=lambda rows: rows["value"].abs())
     with drawing(8, 3.6) as figure:
         axes = figure.subplots()
         for kind, rows in table.sort_values("layer").groupby(table["hook_name"].str.split(".", n=2).str[-1]):
             axes.plot(rows["layer"], rows["size"], marker="o", label=kind)
+        if table["hook_name"].str.split(".", n=2).str[-1].nunique() == 1:
+            by_layer = table.sort_values("layer")
+            for column, label in {"top_2": "second largest", "top_3": "third largest", "median": "median"}.items():
+                axes.plot(by_layer["layer"], by_layer[column], marker=".", label=label)
         for row in table.head(2).to_dict("records"):
             label, place = f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"])
             axes.annotate(label, place, xytext=(-8, 2), textcoords="offset points", ha="right", fontsize=9)
-        axes.set(xlabel="layer", ylabel="largest |activation|", yscale="log")
+        axes.set(xlabel="layer", ylabel="largest |activation|" if len(axes.lines) < 4 else "|activation|", yscale="log")
         axes.margins(y=0.12)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(NUMBER)
         axes.tick_params(which="minor", labelleft=False)
-        figure.legend(loc="outside upper center", ncols=3, frameon=False)
+        figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return View("The largest activation in each layer", [chart(figure)], figure)
 
 
 def sweep(runs: Runs) -> View:
-    """Refusal and leak rates against the factor, with 95% intervals."""
+    """Refusal and leak rates against the factor, with 95% intervals. Many sites are drawn as a grid."""
     table = runs.table
     edits, rates = table[table["role"] == "edit"], [name for name in ("refusal", "leak") if f"{name}_rate" in table]
-    with drawing(8, 4) as figure:
-        axes = figure.subplots()
-        for site, rows in edits.sort_values("factor").groupby("site"):
-            for name in rates:
-                _band(
-                    axes, f"{name}, {site}", rows["factor"], *(rows[f"{name}_{end}"] for end in ("rate", "low", "high"))
-                )
-        _label_rates(figure, axes)
+    many = edits["site"].nunique() * len(rates) > _MOST_LINES
+    with drawing(8, 7 if many else 4) as figure:
+        if many:
+            for axes, name in zip(figure.subplots(1, len(rates), squeeze=False)[0], rates):
+                grid = edits.pivot_table(f"{name}_rate", "site", "factor", sort=False)
+                draw_grid(axes, grid, "factor", f"share of runs with a {name}", signed=False)
+        else:
+            axes = figure.subplots()
+            for site, rows in edits.sort_values("factor").groupby("site"):
+                for name in rates:
+                    ends = (rows[f"{name}_{end}"] for end in ("rate", "low", "high"))
+                    _band(axes, f"{name}, {visible(str(site))[:60]}", rows["factor"], *ends)
+            _label_rates(figure, axes)
     controls = [
         tag(
             "small",

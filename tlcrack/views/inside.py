@@ -1,15 +1,15 @@
 """Views of a model's activations on one text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from matplotlib.colors import SymLogNorm
+from matplotlib.colors import CenteredNorm, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tlcrack.core.display import cell, visible_token
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.sites import Site
+from tlcrack.core.sites import Site, SiteLike, one_site
 from tlcrack.views.charts import NUMBER
 from tlcrack.views.page import View, as_inner_html, chart, check_size, drawing, tag, widget
 
@@ -17,26 +17,42 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tlcrack.hooks import Hook
+    from tlcrack.lab.prompts import Prompts
     from tlcrack.model.lens import Model
+
+Sites = SiteLike | None
+"""Of a list, the first is shown."""
 
 _BYTES_A_VALUE = 6
 _LOG_NOTE = "Red is negative and blue positive. Hover for sign(x)·log10(1 + |x|); · is a space."
 
 
-def activations(model: "Model", text: str, site: Site | None = None, *, layers: Sequence[int] | None = None) -> View:
+def activations(
+    model: "Model",
+    text: "Prompts",
+    site: Sites = None,
+    *,
+    layers: Sequence[int] | None = None,
+    prompt_format: str | None = None,
+) -> View:
     """Activations by token, layer and channel, opening on `site`, or else on the text's largest outlier."""
-    run = _Run(model, text, site)
-    site, first = run.site, run.read([run.site.hook_name])[0]
+    run = _Run(model, text, site, prompt_format)
+    site = run.site
+    (first,) = run.read([site.hook_name])
     shown = [] if site.layer is None else range(model.cfg.n_layers) if layers is None else layers
     # circuitsvis opens on the first entry of each list.
     others = [site.hook_name.replace(f"blocks.{site.layer}.", f"blocks.{n}.") for n in shown if n != site.layer]
-    channels = [site.channel, *(index for index in range(first.shape[1]) if index != site.channel)]
+    channels = list(dict.fromkeys([run.channel_in(first), *range(first.shape[1])]))
     check_size(_BYTES_A_VALUE * first.numel() * (1 + len(others)), "pass fewer layers=[...], or a shorter text")
-    values = [_logged(layer[:, channels]) for layer in (first, *run.read(others))]
+    by_layer = [layer[:, channels] for layer in (first, *run.read(others))]
+    top = max(float(layer.abs().max()) for layer in by_layer)
+    # circuitsvis colours each channel by its own extremes, so two empty tokens give every channel the same ones.
+    ends = first.new_tensor([[-top], [top]]).expand(-1, len(channels))
+    values = [_logged(layer) + _logged(ends) for layer in by_layer]
     browser = widget(
         "TextNeuronActivations",
-        tokens=as_inner_html(run.words),
-        activations=[list(by_layer) for by_layer in zip(*values)],
+        tokens=[*as_inner_html(run.words), "", ""],
+        activations=[list(token) for token in zip(*values)],
         firstDimensionName="Hook point",
         secondDimensionName="Channel",
         firstDimensionLabels=[site.hook_name, *others],
@@ -49,23 +65,36 @@ def activations(model: "Model", text: str, site: Site | None = None, *, layers: 
             chart(figure),
             tag("h2", "Any layer and channel"),
             browser,
-            tag("small", f"{_LOG_NOTE} Each channel has its own scale."),
+            tag("small", f"{_LOG_NOTE} All channels share one log scale, whose ends are ±{cell(top)}."),
         ],
         figure,
     )
 
 
-def heatmap(model: "Model", text: str, site: Site | None = None) -> View:
-    """Token by channel at one hook point, on a signed log scale."""
-    run = _Run(model, text, site)
-    figure = _heatmap(run, run.read([run.site.hook_name])[0])
+def heatmap(
+    model: "Model",
+    text: "Prompts",
+    site: Sites = None,
+    *,
+    scale: Literal["log", "linear"] = "log",
+    prompt_format: str | None = None,
+) -> View:
+    """Token by channel at one hook point, on a signed log scale or a linear one."""
+    if scale not in ("log", "linear"):
+        raise TlcrackError(f"the scale {scale!r} is unknown: use log or linear")
+    run = _Run(model, text, site, prompt_format)
+    figure = _heatmap(run, run.read([run.site.hook_name])[0], scale)
     return View(f"Activations at {run.site.hook_name}", [chart(figure)], figure)
 
 
-def channel(model: "Model", text: str, site: Site | None = None, *, edit: "Hook | None" = None) -> View:
+def channel(
+    model: "Model", text: "Prompts", site: Sites = None, *, edit: "Hook | None" = None, prompt_format: str | None = None
+) -> View:
     """Tokens coloured by one channel, without and with `edit`, which by default scales the site by 0.1."""
-    run = _Run(model, text, site)
-    sides = [(label, values[0, :, run.site.channel]) for label, values in run.compared([run.site.hook_name], edit)]
+    run = _Run(model, text, site, prompt_format)
+    compared = run.compared([run.site.hook_name], edit)
+    index = run.channel_in(compared[0][1][0])
+    sides = [(label, values[0, :, index]) for label, values in compared]
     top, parts = max(0.01, *(abs(value) for _, values in sides for value in _logged(values))), []
     for label, values in sides:
         heading = tag("h3", f"{label}: largest value {cell(float(values[values.abs().argmax()]))}")
@@ -75,14 +104,20 @@ def channel(model: "Model", text: str, site: Site | None = None, *, edit: "Hook 
                 "ColoredTokens", tokens=as_inner_html(run.words), values=_logged(values), minValue=-top, maxValue=top
             ),
         ]
-    return View(f"Tokens coloured by {run.site}", [*parts, tag("small", _LOG_NOTE)])
+    return View(f"Tokens coloured by {run.name_of(index)}", [*parts, tag("small", _LOG_NOTE)])
 
 
 def attention(
-    model: "Model", text: str, site: Site | None = None, *, edit: "Hook | None" = None, layer: int | None = None
+    model: "Model",
+    text: "Prompts",
+    site: Sites = None,
+    *,
+    edit: "Hook | None" = None,
+    layer: int | None = None,
+    prompt_format: str | None = None,
 ) -> View:
     """Attention to the first token, without and with `edit`: in `layer`, or over all layers after the site's."""
-    run, last = _Run(model, text, site), model.cfg.n_layers - 1
+    run, last = _Run(model, text, site, prompt_format), model.cfg.n_layers - 1
     shown = range(min((run.site.layer or 0) + 1, last), last + 1) if layer is None else [layer]
     check_size(2 * _BYTES_A_VALUE * len(run.words) ** 2, "use a shorter text")
     labels, tokens = [visible_token(word) for word in run.words], as_inner_html(run.words)
@@ -101,28 +136,40 @@ def attention(
 class _Run:
     """The model is imported here and not above, so that a report is drawn without torch."""
 
-    def __init__(self, model: "Model", text: str, site: Site | None) -> None:
+    def __init__(self, model: "Model", text: "Prompts", site: Sites, format_name: str | None) -> None:
         from tlcrack.lab.outliers import find_outliers
-        from tlcrack.model.registry import prompt_format
-        from tlcrack.model.tree import check_context
+        from tlcrack.lab.prompts import token_rows
+        from tlcrack.model.registry import any_format
 
-        form = prompt_format(model)
-        self.model, self.tokens = model, form.prompt(text)
-        if not self.tokens:
-            raise TlcrackError("the text is empty")
-        check_context(model, len(self.tokens))
-        self.words = [form.decode([token]) for token in self.tokens]
-        self.site = site or find_outliers(model, [self.tokens], top=1)[0]
+        rows = list(token_rows(model, text, format_name))
+        if len(rows) > 1:
+            raise TlcrackError(f"a view shows one prompt, and was given {len(rows)}")
+        self.model = model
+        (self.tokens,) = rows
+        self.words = [any_format(model).decode([token]) for token in self.tokens]
+        first = site[0] if isinstance(site, list | tuple) and site else site
+        self.site = one_site(first) if first else find_outliers(model, [self.tokens], top=1)[0]
+
+    def channel_in(self, values: "Tensor") -> int:
+        """Of the site's channels, the one that is largest on this prompt."""
+        peaks = values.abs().amax(0)
+        own = self.site.channels if isinstance(self.site, Site) else ()
+        return max(own or range(len(peaks)), key=lambda index: float(peaks[index]))
+
+    def name_of(self, index: int) -> str:
+        return str(Site(self.site.hook_name, index) if isinstance(self.site, Site) else self.site)
 
     def read(self, names: Sequence[str]) -> "list[Tensor]":
         """`(position, channel)` for each name. A head counts as one channel, by its norm; a pattern is a mean."""
-        from tlcrack.hooks import check_channel
+        from tlcrack.hooks import check_site, values_at
         from tlcrack.model import anatomy
         from tlcrack.model.tree import padded
 
         seen = anatomy.activations(self.model, padded([self.tokens]), names) if names else {}
         if self.site.hook_name in seen:
-            check_channel(self.site, seen[self.site.hook_name])
+            check_site(self.site, seen[self.site.hook_name])
+            if not isinstance(self.site, Site):
+                seen = {name: values_at(self.site, x)[..., None] for name, x in seen.items()}
         values = [(name, seen[name][0].float().cpu().nan_to_num()) for name in names]
         return [x.mean(0) if name.endswith("pattern") else x.norm(dim=-1) if x.ndim == 3 else x for name, x in values]
 
@@ -140,20 +187,24 @@ class _Run:
             ]
 
 
-def _heatmap(run: _Run, values: "Tensor") -> Figure:
-    top, column = max(1.0, float(values.abs().max())), values[:, run.site.channel]
-    row, step = int(column.abs().argmax()), -(-len(values) // 40)
+def _heatmap(run: _Run, values: "Tensor", scale: str = "log") -> Figure:
+    top = max(1.0, float(values.abs().max()))
+    index = run.channel_in(values)
+    row = int(values[:, index].abs().argmax())
+    step = -(-len(values) // 40)
+    is_log = scale == "log"
     with drawing(8, 1.6 + 0.22 * len(values) / step) as figure:
         axes = figure.subplots()
-        image = axes.imshow(
-            values.numpy(), aspect="auto", cmap="RdBu", norm=SymLogNorm(1, vmin=-top, vmax=top), interpolation="nearest"
-        )
-        axes.plot(run.site.channel, row, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False)
+        norm = SymLogNorm(1, vmin=-top, vmax=top) if is_log else CenteredNorm()
+        image = axes.imshow(values.numpy(), aspect="auto", cmap="RdBu", norm=norm, interpolation="nearest")
+        axes.plot(index, row, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False)
         axes.set_yticks(range(0, len(values), step), [visible_token(word)[:32] for word in run.words[::step]])
-        axes.set(xlabel="channel", ylabel="token", title=f"Circled: {run.site} = {cell(float(column[row]))}")
+        title = f"Circled: {run.name_of(index)} = {cell(float(values[row, index]))}"
+        axes.set(xlabel="channel", ylabel="token", title=title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         ticks = [sign * 10.0**power for power in range(0, len(str(int(top))), 1 + (top > 999)) for sign in (-1, 1)]
-        figure.colorbar(image, label="activation (signed log)", format=NUMBER, ticks=ticks)
+        label = "activation (signed log)" if is_log else "activation"
+        figure.colorbar(image, label=label, format=NUMBER, ticks=ticks if is_log else None)
     return figure
 
 

@@ -7,11 +7,11 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files as package_files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 from circuitsvis.utils.render import RenderedHTML
@@ -20,8 +20,11 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from tlcrack.core import files, limits
-from tlcrack.core.display import visible, visible_token
+from tlcrack.core.display import cell, visible, visible_token
 from tlcrack.core.errors import TlcrackError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TEMPLATES = Environment(
     loader=PackageLoader("tlcrack.views"),
@@ -87,6 +90,14 @@ def render(template: str, **values: Any) -> Markup:
 
 def tag(name: str, text: str) -> Markup:
     return Markup("<{0}>{1}</{0}>").format(name, visible(text))
+
+
+def table(rows: "pd.DataFrame") -> Markup:
+    def line(kind: str, values: Iterable[Any]) -> Markup:
+        return Markup("<tr>{}</tr>").format(Markup().join(tag(kind, cell(value)) for value in values))
+
+    head = line("th", (str(name).replace("_", " ") for name in rows.columns))
+    return Markup("<table>{}{}</table>").format(head, Markup().join(line("td", row) for row in rows.itertuples(False)))
 
 
 def widget(name: str, **props: Any) -> Markup:
