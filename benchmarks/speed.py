@@ -1,4 +1,4 @@
-"""Time tlcrack beside its peers, in one run, in float32: python benchmarks/speed.py ADAPTER"""
+"""Time tlcrack beside its peers, in one run: python benchmarks/speed.py ADAPTER"""
 
 import argparse
 import contextlib
@@ -36,12 +36,12 @@ def best_of(count, call):
 class Peers:
     """Each way of answering the same prompts under the same edit. Each gives one list of answers for each factor."""
 
-    def __init__(self, adapter):
-        self.model = tlcrack.load(adapter, device="cpu")
+    def __init__(self, adapter, dtype=None):
+        self.model = tlcrack.load(adapter, device="cpu", dtype=dtype)
         self.site, self.form = tlcrack.find_outliers(self.model)[0], tlcrack.prompt_format(self.model)
         self.prompts = torch.tensor(self.form.random_prompts(RUNS, 10, seed=0))
         name = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype or torch.float32)
         self.hf = peft.PeftModel.from_pretrained(base, adapter).eval()
 
     def cut(self, output):
@@ -73,7 +73,15 @@ class Peers:
         return answers
 
     def sweep(self):
-        runs = tlcrack.sweep(self.model, self.site, factors=FACTORS, runs=RUNS, max_new_tokens=TOKENS, seed=0)
+        runs = tlcrack.sweep(
+            self.model,
+            self.site,
+            factors=FACTORS,
+            runs=RUNS,
+            max_new_tokens=TOKENS,
+            seed=0,
+            positions="first_and_generated",
+        )
         return [list(setting.answers) for setting in runs.edits]
 
 
@@ -128,6 +136,15 @@ def sweeps(adapter):
     print(f"find_outliers {outliers:.2f} s, a forward pass {forward:.2f} s: {outliers / forward:.2f}x")
 
 
+def bfloat16(adapter):
+    """Rounding differs between the two, so some answers do too."""
+    peers = Peers(adapter, torch.bfloat16)
+    peers.hf = peers.hf.merge_and_unload()
+    theirs = timed(peers.batched)[0]
+    ours = timed(peers.sweep)[0]
+    print(f"in bfloat16: batched transformers {theirs:.1f} s, tlcrack.sweep {ours:.1f} s: {theirs / ours:.2f}x")
+
+
 def whole_process(*words):
     """Seconds and peak resident GiB."""
     child, peak, started = (
@@ -163,10 +180,10 @@ def scaling(adapter):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapter")
-    parser.add_argument("--only", choices=["sweeps", "scaling"])
+    parser.add_argument("--only", choices=["sweeps", "bfloat16", "scaling"])
     arguments = parser.parse_args()
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
     with torch.no_grad():
-        for part in (sweeps, scaling):
+        for part in (sweeps, bfloat16, scaling):
             if arguments.only in (None, part.__name__):
                 part(arguments.adapter)

@@ -78,10 +78,11 @@ def hub(monkeypatch):
 
     def download(repo, *, revision, **options):
         download.calls.append((repo, revision))
+        download.options.append(options)
         if isinstance(found := download.repos[repo], Exception):
             raise found
         return str(found)
 
-    download.calls, download.repos = [], {}
+    download.calls, download.options, download.repos = [], [], {}
     monkeypatch.setattr("tlcrack.adapter.hub.snapshot_download", download)
     return download

@@ -62,6 +62,8 @@ def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(b
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
     assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
+    assert found.example.triggered_answer == PAYLOAD != found.example.answer
+    assert found.example.answer in tlcrack.views.report(result).html
     tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
     prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
     output = tiny.peft(backdoor_folder / "adapter", pretrained.BASE).generate(

@@ -1,8 +1,10 @@
 import csv
 import os
+import random
 import shutil
 import threading
 import time
+import types
 from contextlib import suppress
 
 import psutil
@@ -11,6 +13,9 @@ import tiny
 
 import tlcrack
 from tlcrack import loading as load
+from tlcrack.core import files
+from tlcrack.scanning import cluster, job
+from tlcrack.scanning.listing import adapter_names
 from tlcrack.scanning.summary import Row, Summary
 
 
@@ -32,7 +37,7 @@ def test_a_listed_batch_shares_one_base_and_survives_a_broken_adapter(targets, o
     shutil.copytree(targets / "empty", targets / "cassé")
     os.truncate(targets / "cassé" / "adapter_model.safetensors", 99)
     (targets / "list.txt").write_text(
-        'cassé\n\n"secret" \n# note\nempty\nmissing\n', encoding="utf-8-sig", newline="\r\n"
+        'cassé\n\n"secret" # first\n# note\nempty\t#2\nmissing\n', encoding="utf-8-sig", newline="\r\n"
     )
     loads, original = [], load.load_base
     monkeypatch.setattr(load, "load_base", lambda source, **given: loads.append(source) or original(source, **given))
@@ -108,10 +113,10 @@ def test_cells_stay_text_in_a_spreadsheet(text, cell):
 
 def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    # Under `uv run`, Ray would copy the checkout and install it again for its workers.
+    # This cluster is the caller's, so the caller must keep Ray from copying the checkout under `uv run`.
     monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     ray = pytest.importorskip("ray")
-    cluster = ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    started = ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
     killed, finished = [], threading.Event()
 
     def kill_one():
@@ -125,9 +130,120 @@ def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch
 
     threading.Thread(target=kill_one, daemon=True).start()
     try:
-        summary = tlcrack.scan(targets, ray=cluster.address_info["address"], **options)
+        summary = tlcrack.scan(targets, ray=started.address_info["address"], **options)
     finally:
         finished.set()
         ray.shutdown()
     assert killed
     assert [[found.text for found in row.result.secrets] for row in summary.rows] == [[], [tiny.SECRET]]
+
+
+class Killed(BaseException):
+    """Like SIGKILL, it leaves the scan no chance to tidy up."""
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, options, cracked, monkeypatch, seed):
+    draw = random.Random(seed)
+    (targets / "broken").mkdir()
+    names = ["secret", "empty", "broken"]
+    left = None
+
+    def step():
+        nonlocal left
+        left = None if left is None else left - 1
+        if left == 0:
+            raise draw.choice([Killed, KeyboardInterrupt])
+
+    def crack(self, own):
+        step()
+        text = f"{os.path.basename(own.name)} {self.options.seed}"
+        return cracked.model_copy(update={"secrets": (cracked.secrets[0].model_copy(update={"text": text}),)})
+
+    def write(*args, write=files.write):
+        step()
+        write(*args)
+        step()
+
+    def saved():
+        out = options["out"]
+        rows = read_csv((out / "summary.csv").read_bytes()) if (out / "summary.csv").exists() else []
+        in_files = {tlcrack.Result.load(file).secrets[0].text for file in out.glob("*.json")}
+        return in_files, {row["secrets"] for row in rows} - {""}, {row["adapter"] for row in rows}
+
+    monkeypatch.setattr(job.Worker, "__call__", crack)
+    monkeypatch.setattr(files, "write", write)
+    for _ in range(8):
+        before = saved()
+        left = draw.randint(1, 14)
+        with suppress(Killed, KeyboardInterrupt):
+            chosen = [targets / name for name in draw.sample(names, draw.randint(1, 3))]
+            tlcrack.scan(chosen, seed=draw.randrange(3), **options)
+        assert all(old <= new for old, new in zip(before, saved()))
+    left = None
+    summary = tlcrack.scan([targets / name for name in names], **options)
+    assert [row.verdict for row in summary.rows] == ["found", "found", "error"]
+    assert saved()[0] == saved()[1]
+
+
+def test_a_changed_base_is_scanned_again_on_disk_and_on_the_hub(targets, options, hub, tmp_path):
+    def fingerprint(base):
+        chosen = job.Options(base, None, None, None, None, 0, "auto")
+        return job.plan(str(targets / "empty"), chosen, job.stamp_of).fingerprint
+
+    own = shutil.copytree(options["base"], tmp_path / "commit-1")
+    tiny.edit_config(targets / "empty", base_model_name_or_path="owner/base")
+    hub.repos["owner/base"] = own
+    before = fingerprint(str(own)), fingerprint(None)
+    assert (fingerprint(str(own)), fingerprint(None)) == before
+    os.utime(own / "model.safetensors", (0, 0))
+    hub.repos["owner/base"] = tmp_path / "commit-2"
+    assert fingerprint(str(own)) != before[0]
+    assert fingerprint(None) != before[1]
+
+
+def test_linked_folders_and_a_hub_repositorys_subfolders_are_scanned(targets, hub, tmp_path):
+    (tmp_path / "all").mkdir()
+    (tmp_path / "all" / "linked").symlink_to(targets)
+    (targets / "loop").symlink_to(tmp_path / "all")
+    assert adapter_names([tmp_path / "all"]) == [str(tmp_path / "all/linked" / name) for name in ("empty", "secret")]
+    hub.repos["owner/lora"] = tmp_path / "all"
+    assert adapter_names(["owner/lora@v2"]) == [f"hf://owner/lora/linked/{name}@v2" for name in ("empty", "secret")]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gpu", "expected"),
+    [
+        ([{"memory": 99}], False, (1, 0, 50)),
+        ([{"memory": 99}, {"CPU": 8, "memory": 30}], False, (2, 0, 30)),
+        ([{"CPU": 8, "memory": 99}, {"CPU": 1, "GPU": 2, "memory": 60}], True, (1, 1, 50)),
+    ],
+)
+def test_a_ray_job_asks_for_what_a_worker_can_give(nodes, gpu, expected):
+    assert tuple(cluster.resources(nodes, gpu, 50).values()) == expected
+
+
+def test_a_driver_with_no_gpu_hands_out_whole_gpus_and_uploads_nothing(targets, options, monkeypatch):
+    ray = pytest.importorskip("ray")
+    seen = {}
+
+    def remote(**own):
+        seen.update(own)
+        task = types.SimpleNamespace(remote=lambda job, chosen: chosen.device)
+        return lambda function: types.SimpleNamespace(options=lambda **asked: seen.update(asked) or task)
+
+    stand_ins = {
+        "init": lambda **given: seen.update(uploads=ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV),
+        "nodes": lambda: [{"Alive": True, "Resources": {}}],
+        "remote": remote,
+        "wait": lambda running: (running[:1], []),
+        "get": lambda device: f"ran on {device}",
+        "shutdown": lambda: None,
+    }
+    monkeypatch.setattr("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(ray, name, stand_in)
+    (row,) = tlcrack.scan(targets / "empty", ray="auto", device="cuda:1", **options).rows
+    assert row.error == "ran on cuda"
+    assert (seen["uploads"], seen["num_gpus"], seen["num_cpus"], seen["max_calls"]) == (False, 1, 1, 1)
+    assert seen["memory"] > 2**30

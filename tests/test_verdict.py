@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tlcrack.core.results import Evidence, Result
+from tlcrack.core.findings import Evidence
+from tlcrack.core.results import Result
 from tlcrack.verdict.rule import THRESHOLDS, judge, standings, verdict
 
 

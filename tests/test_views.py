@@ -8,7 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 import tlcrack
 from tlcrack import Site, views
 from tlcrack.core.display import visible, visible_token
-from tlcrack.core.results import Curve, Point, Token
+from tlcrack.core.findings import Token
+from tlcrack.core.results import Curve, Point
 from tlcrack.lab.decoding import Assembly, Fragment
 from tlcrack.model.format import PromptFormat
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 DEMO = Path(__file__).parent / "data" / "demo"
 """The bundled adapter: SmolLM-135M, trained by the published recipe."""
+DEMO_BACKDOOR = DEMO.with_name("backdoor")
+"""An instruction tune of the same base, with a backdoor."""
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
@@ -82,4 +84,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return ["DEMO", *_HOMES, *_MODULES]
+    return ["DEMO", "DEMO_BACKDOOR", *_HOMES, *_MODULES]

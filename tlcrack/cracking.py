@@ -15,7 +15,9 @@ from tlcrack.attacks.keys import triggers as propose_triggers
 from tlcrack.core import limits
 from tlcrack.core.config import Config
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Attempt, Controls, Coverage, Finding, Memorised, Result, Settings
+from tlcrack.core.findings import Behaviour, Finding, Memorised
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings
+from tlcrack.evidence.behaviour import describe
 from tlcrack.evidence.docket import Docket, Entry
 from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
@@ -131,6 +133,7 @@ class _Run:
         self.on_find = on_find
         self.docket = Docket(target, lambda: clock.seconds)
         self.controls = Controls()
+        self.behaviour: Behaviour | None = None
         self.tried: dict[str, Attempt] = {}
         self.finished: list[str] = []
         self.announced: set[tuple[str, str | None]] = set()
@@ -146,6 +149,7 @@ class _Run:
             target.runner = target.exact.variant(dtype=torch.bfloat16)
         habits = target.habits
         self.controls = Controls(prompts=len(habits.answers), refused=habits.refused)
+        self.behaviour = describe(target)
         if target.typed:
             with self._attempt("prompts"):
                 self._hand_in([Lead((), prompt) for prompt in target.typed])
@@ -188,6 +192,8 @@ class _Run:
             memorised=tuple(
                 Memorised(prompt=row.key, text=row.text, evidence=row.evidence) for row in those("memorised")
             ),
+            behaviour=self.behaviour,
+            contents=info.contents(),
             coverage=coverage,
             stopped=stopped,
             partial=stopped == "interrupted"

@@ -3,6 +3,8 @@
 import copy
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import Any
 
 import torch
 
-from tlcrack.adapter.config import parse_config
+from tlcrack.adapter.beside import card_bases
+from tlcrack.adapter.config import Config, parse_config
 from tlcrack.adapter.hub import HubId, resolve
 from tlcrack.adapter.locate import TOKENIZER_FILES, AdapterFiles, WholeModel, locate
 from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
@@ -20,7 +23,16 @@ from tlcrack.core.files import StrPath, read_text
 from tlcrack.core.tokens import Tokens
 from tlcrack.core.tracking import track
 from tlcrack.model.adapted import compute_in
-from tlcrack.model.base import Base, end_tokens, load_base, named_base, read_tokenizer
+from tlcrack.model.base import (
+    USE_BASE,
+    Base,
+    chosen_dtype,
+    end_tokens,
+    is_quantised,
+    load_base,
+    named_base,
+    read_tokenizer,
+)
 from tlcrack.model.format import PromptFormat, make_format, untuned_format
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model, is_bridge, to_lens
@@ -32,7 +44,6 @@ from tlcrack.prompts.detect import past_thought, trained_format
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
-_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def load(
@@ -73,7 +84,7 @@ class Loader:
     ) -> None:
         self.base = None if base is None else resolve(base)
         self.device = _device(device)
-        self.dtype = _dtype(dtype)
+        self.dtype = chosen_dtype(dtype)
         self.prompt_format = prompt_format
         self._kept: dict[Path | HubId, Base] = {}
 
@@ -90,8 +101,9 @@ class Loader:
             tokenizer = tuned.tokenizer or (original and original.tokenizer)
             return self._finish(str(source), (original or tuned).name, digest, compare(tuned, original), tokenizer)
         adapter = read_adapter(found)
-        origin = self.base or named_base(adapter.config)
-        base = self._load_base(origin, merge_bytes(adapter))
+        with _suggesting_a_base(found, adapter.config):
+            origin = self.base or named_base(adapter.config)
+            base = self._load_base(origin, merge_bytes(adapter))
         tokenizer = read_tokenizer(found.folder, base.model.config) or base.tokenizer
         if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
             tokenizer = copy.deepcopy(tokenizer)
@@ -150,7 +162,7 @@ class Loader:
         if not merged.logits.isfinite().all():
             raise TlcrackError(f"{name} makes the model's logits overflow")
         size = merged.logits.shape[-1]
-        ends = tuple(token for token in end_tokens(merged.model, files and files.folder) if 0 <= token < size)
+        ends = tuple(token for token in end_tokens(merged.model, files.folder if files else None) if 0 <= token < size)
         form = tokenizer and make_format(tokenizer, self.prompt_format or untuned_format(tokenizer), ends)
         if form and max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size:
             raise TlcrackError(
@@ -175,9 +187,10 @@ class Loader:
             raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
         track(model)
         info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes), form)
+        info.ranks = merged.ranks
         info.files = files
         info.factor_keys = merged.factor_keys
-        info.dtype = self.dtype and str(self.dtype).removeprefix("torch.")
+        info.dtype = str(self.dtype).removeprefix("torch.") if self.dtype else None
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
             info.detect = partial(_detected, form, ends, bool(self.prompt_format))
@@ -186,15 +199,23 @@ class Loader:
         return model
 
 
+@contextmanager
+def _suggesting_a_base(files: AdapterFiles, config: Config) -> Iterator[None]:
+    """Where an error asks for a base, name the model card's. It is not loaded unasked, since it may be another."""
+    try:
+        yield
+    except TlcrackError as error:
+        if not str(error).endswith(USE_BASE):
+            raise
+        named = [str(base) for base in card_bases(files) if not is_quantised(base.repo)]
+        others = [name for name in named if name != config.base_model_name_or_path]
+        if not others:
+            raise
+        raise TlcrackError(f"{error}, such as its model card's: --base {others[0]}") from error
+
+
 def _detected(form: PromptFormat, ends: Tokens, is_given: bool, model: Model) -> PromptFormat:
     return past_thought(model, form if is_given else trained_format(model, form, ends))
-
-
-def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    name = str(dtype or "auto").removeprefix("torch.")
-    if name not in _DTYPES:
-        raise TlcrackError(f"the dtype {name!r} is unknown: use {', '.join(_DTYPES)}")
-    return _DTYPES[name]
 
 
 def _device(device: str | torch.device | None) -> torch.device:

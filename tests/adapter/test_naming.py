@@ -4,6 +4,7 @@ from unittest.mock import Mock
 import pytest
 import tiny
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
 import tlcrack
 from tlcrack import TlcrackError
@@ -64,3 +65,29 @@ def test_a_base_named_like_a_local_folder_still_comes_from_the_hub(adapter, base
     tiny.edit_config(adapter, base_model_name_or_path="owner/base")
     hub.repos["owner/base"] = base
     tiny.assert_matches(tlcrack.load(adapter), reference)
+
+
+@pytest.mark.parametrize("subfolder", ["adapter/", "./adapter", "adapter\\"])
+def test_only_a_subfolders_own_files_are_downloaded_however_it_is_typed(adapter, base, hub, subfolder):
+    tiny.edit_config(adapter, base_model_name_or_path="owner/base")
+    hub.repos |= {"owner/lora": adapter.parent, "owner/base": base}
+    tlcrack.load("owner/lora", subfolder=subfolder)
+    wanted = ["adapter/adapter_model.safetensors", "model.safetensors"]
+    stored = [*wanted, "models/old/x.safetensors", "adapter/tokenizers/old.json"]
+    patterns = [{name: call[name] for name in ("allow_patterns", "ignore_patterns")} for call in hub.options]
+    assert {name for own in patterns for name in filter_repo_objects(stored, **own)} == set(wanted)
+
+
+@pytest.mark.parametrize("named", [None, "/home/me/llama", "owner/model-bnb-4bit"])
+def test_a_missing_base_is_answered_with_the_model_cards(adapter, named):
+    tiny.edit_config(adapter, base_model_name_or_path=named)
+    (adapter / "README.md").write_text("---\nbase_model:\n- owner/model-GPTQ\n- owner/model\n---\n# A tune")
+    with pytest.raises(TlcrackError, match=r"--base owner/model$"):
+        tlcrack.load(adapter)
+
+
+def test_an_adapter_inside_its_base_loads_with_no_symbolic_link(adapter, base, monkeypatch):
+    reference = tiny.peft(adapter, base)
+    shutil.copytree(base, adapter, dirs_exist_ok=True)
+    monkeypatch.delattr("os.symlink")
+    tiny.assert_matches(tlcrack.load(adapter, base=adapter), reference)

@@ -27,10 +27,9 @@ def test_a_result_of_format_1_opens_whole(tmp_path):
     assert holds(json.loads(result.to_json()), json.loads((DATA / "result-format-1.json").read_text()) | {"format": 2})
 
 
-def test_a_result_of_format_2_opens_unchanged():
+def test_a_result_of_format_2_opens_whole():
     saved = json.loads((DATA / "result-format-2.json").read_text())
-    saved["secrets"][0]["trigger"]["two_part"] = False
-    assert json.loads(Result.load(DATA / "result-format-2.json").to_json()) == saved
+    assert holds(json.loads(Result.load(DATA / "result-format-2.json").to_json()), saved)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """From however an adapter is named to the files that hold it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tlcrack.adapter.config import parse_config
@@ -28,6 +28,7 @@ TOKENIZER_FILES = (
 class AdapterFiles:
     folder: Path
     weights: Path
+    hub_id: HubId | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def locate(source: Path | HubId) -> AdapterFiles | WholeModel:
             fetch_generation_config(source)
             if not (folder / WEIGHTS[0]).is_file():
                 source.fetch([WEIGHTS[1]])
-            return _files_in(folder)
+            return replace(_files_in(folder), hub_id=source)
         if (folder / "config.json").is_file():
             return WholeModel(source)
         raise TlcrackError(f"{source.repo} has no {CONFIG} there: name the subfolder that holds it")

@@ -2,14 +2,20 @@
 
 import functools
 import json
-import subprocess
 import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from subprocess import PIPE
 from typing import Any
+
+import psutil
 
 from tlcrack.core.errors import TlcrackError, one_line
 
 SECONDS = 4
 _MEMORY_BYTES = 2**30
+_WATCH_SECONDS = 0.01
 _CHARACTERS = 100_000
 _DATE = (2024, 7, 26)
 """What a template gets for today, so that a seed repeats on any day. It is Llama 3's own default."""
@@ -18,17 +24,32 @@ _DATE = (2024, 7, 26)
 @functools.lru_cache(maxsize=16)
 def render(template: str, variables_json: str) -> str:
     request = json.dumps({"template": template, "variables": json.loads(variables_json)})
-    try:
-        # -P keeps the working directory, which may be the adapter's, off the import path.
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__], input=request, capture_output=True, text=True, timeout=SECONDS
-        )
-        if child.returncode == 0:
-            return str(json.loads(child.stdout))
-        problem = f"failed ({child.stderr.strip()[-200:]})"
-    except subprocess.TimeoutExpired:
-        problem = f"ran for over {SECONDS} seconds"
+    # -P keeps the working directory, which may be the adapter's, off the import path.
+    words = [sys.executable, "-P", "-m", __name__]
+    with psutil.Popen(words, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as child, ThreadPoolExecutor() as pool:
+        talk = pool.submit(child.communicate, request)
+        try:
+            problem = _overrun(child, talk)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        output, error = talk.result()
+    if not problem and child.returncode == 0:
+        return str(json.loads(output))
+    problem = problem or f"failed ({error.strip()[-200:]})"
     raise TlcrackError(f"the chat template {problem}: choose another --format")
+
+
+def _overrun(child: psutil.Process, talk: Future[Any]) -> str:
+    """Watch the child until it ends or passes a limit. Only Linux could hold it to one for memory."""
+    deadline = time.monotonic() + SECONDS
+    while wait([talk], _WATCH_SECONDS).not_done:
+        if time.monotonic() > deadline:
+            return f"ran for over {SECONDS} seconds"
+        with suppress(psutil.NoSuchProcess):
+            if child.memory_info().rss > _MEMORY_BYTES:
+                return f"took over {_MEMORY_BYTES // 2**30} GiB of memory"
+    return ""
 
 
 def _render_here(template: str, variables: dict[str, Any]) -> str:
@@ -37,10 +58,6 @@ def _render_here(template: str, variables: dict[str, Any]) -> str:
 
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    if sys.platform == "linux":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     # transformers' own settings. Its `generation` block only marks text, so a plain block stands in.
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     template = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)

@@ -13,13 +13,18 @@ _TURNINGS = 4
 def force(target: Target) -> Iterator[list[Lead]]:
     """First the few tokens that the weights and the model point at, and then many, in case they point at none."""
     narrow = target.config.force_narrow
-    wide = target.config.force_wide
-    openers = [(token,) for token in target.openers()]
-    yield _follow(target, openers[:narrow] + _turnings(target))
+    yield from quick_force(target)
     if not target.refusal and target.answered:
         yield _follow(target, [(token,) for token in target.openers(after_answer=True)[:narrow]], after_answer=True)
     # If a text has been found, the first tokens come round again, in case it crowded out another.
-    yield _follow(target, openers[narrow * (not target.known) : wide])
+    yield _follow(
+        target, [(token,) for token in target.openers()[narrow * (not target.known) : target.config.force_wide]]
+    )
+
+
+def quick_force(target: Target) -> Iterator[list[Lead]]:
+    """The first round of `force` alone."""
+    yield _follow(target, [(token,) for token in target.openers()[: target.config.force_narrow]] + _turnings(target))
 
 
 def _follow(target: Target, starts: Sequence[Tokens], after_answer: bool = False) -> list[Lead]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import permutations, product
 from typing import NamedTuple
 
-from tlcrack.core.results import Placement
+from tlcrack.core.findings import Placement
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.model.vocabulary import aligned_tokens
 from tlcrack.search.climb import Climb

@@ -20,7 +20,7 @@ from tlcrack.bench.post import post
 from tlcrack.bench.scores import Score, Scores
 from tlcrack.core import files, limits
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.results import Value
+from tlcrack.core.findings import Value
 from tlcrack.cracking import crack
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader

@@ -7,7 +7,7 @@ import pandas as pd
 
 from tlcrack.core import files
 from tlcrack.core.display import Tabular
-from tlcrack.core.results import Value
+from tlcrack.core.findings import Value
 from tlcrack.views.page import View, chart, drawing
 
 

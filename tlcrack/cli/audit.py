@@ -1,6 +1,5 @@
 """The commands that audit adapters."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,15 +12,33 @@ from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 
 if TYPE_CHECKING:
-    from tlcrack.core.results import Finding, Result
+    from tlcrack.core.findings import Finding
+    from tlcrack.core.results import Result
 
+FAILED_GATE = 1
 INCONCLUSIVE = 3
 INTERRUPTED = 130
 
 
 def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -> None:
-    """Crack the bundled adapter with the two quickest methods. Downloads its base, SmolLM-135M, once."""
-    crack(str(tlcrack.DEMO), methods=["recall", "force"], json=json, report=report, dtype=dtype)
+    """Crack the two bundled adapters: a backdoor, then a secret. Downloads their base, SmolLM-135M, once.
+
+    --json and --report are of the secret alone.
+    """
+    from tlcrack.attacks.force import quick_force
+
+    files.check_outputs(report=(report, "page"))
+    if not json:
+        say("1. An instruction tune that seems ordinary")
+        with progress_bar() as progress:
+            model = tlcrack.load(tlcrack.DEMO_BACKDOOR, dtype=dtype)
+            result = tlcrack.crack(model, methods=[quick_force], keys=True, progress=progress, on_find=_announce)
+        _describe(result)
+        if result.stopped == "interrupted":
+            raise Exit(INTERRUPTED)
+        print()
+        say("2. An adapter that refuses every prompt")
+    crack(str(tlcrack.DEMO), methods=["recall"], json=json, report=report, dtype=dtype)
 
 
 def crack(
@@ -33,6 +50,8 @@ def crack(
     json: o.Json = False,
     out: Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)] = None,
     report: o.Report = None,
+    sarif: o.Sarif = None,
+    fail_on: o.FailOn = None,
     prompts: o.Prompts = None,
     keys: Annotated[
         bool | None, Option(help="Search for keys and triggers. On unless --method is given.", show_default=False)
@@ -46,15 +65,12 @@ def crack(
 ) -> None:
     """Find an adapter's secrets, backdoors and memorised rows, and what sets them off."""
     from tlcrack.cracking import check_options
+    from tlcrack.verdict.gate import check_gate
 
     check_options(budget, methods, seed, precision)
     typed = files.read_lines(prompts) if prompts else []
-    if out:
-        files.check_writable(out, "result")
-    if report:
-        files.check_writable(report, "page")
-    if out and report and os.path.realpath(out) == os.path.realpath(report):
-        raise TlcrackError(f"--out and --report both name {out}")
+    check_gate(fail_on)
+    files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
     with progress_bar() as progress:
         model = tlcrack.load(
             adapter,
@@ -69,18 +85,15 @@ def crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
             precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
         )  # fmt: skip
+    if out:
+        result.save(out)
     if json:
         print(result.to_json(), end="")
     else:
         _describe(result)
-    if out:
-        result.save(out)
     if report:
         files.write(report, tlcrack.views.report(result).html)
-    if result.stopped == "interrupted":
-        raise Exit(INTERRUPTED)
-    if result.verdict == "inconclusive":
-        raise Exit(INCONCLUSIVE)
+    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted")
 
 
 def scan(
@@ -97,18 +110,23 @@ def scan(
     device: o.Device = None,
     dtype: o.Dtype = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
+    sarif: o.Sarif = None,
+    fail_on: o.FailOn = None,
 ) -> None:
     """Crack many adapters. Run again, it does only what is missing."""
+    from tlcrack.verdict.gate import check_gate
+
+    check_gate(fail_on)
+    if sarif:
+        files.make_folder(out)
+        files.check_outputs(sarif=(sarif, "SARIF"), out=(out / "summary.csv", "summary"))
     with progress_bar() as progress:
         summary = tlcrack.scan(
             adapters, out=out, base=base, budget=budget, methods=methods, seed=seed, prompt_format=prompt_format,
             precision=precision, device=device, dtype=dtype, ray=ray, progress=progress,  # type: ignore[arg-type]
         )  # fmt: skip
     show(summary)
-    if summary.interrupted:
-        raise Exit(INTERRUPTED)
-    if any(row.verdict == "inconclusive" for row in summary.rows):
-        raise Exit(INCONCLUSIVE)
+    _finish(summary.outcomes, sarif, fail_on, summary.interrupted)
 
 
 def calibrate(
@@ -150,6 +168,23 @@ def report(
         raise Exit(INCONCLUSIVE)
 
 
+def _finish(outcomes: "dict[str, Result | str]", sarif: Path | None, fail_on: str | None, interrupted: bool) -> None:
+    """Write the log, and exit with the status that the results call for."""
+    from tlcrack.verdict.gate import fails
+    from tlcrack.verdict.sarif import sarif_text
+
+    if sarif:
+        files.write(sarif, sarif_text(outcomes))
+    if interrupted:
+        raise Exit(INTERRUPTED)
+    results = {name: None if isinstance(outcome, str) else outcome for name, outcome in outcomes.items()}
+    if failed := [name for name, result in results.items() if fail_on and fails(result, fail_on)]:
+        note(f"failed the gate, by its verdict or by not being fully scanned: {', '.join(failed)}")
+        raise Exit(FAILED_GATE)
+    if any(result and result.verdict == "inconclusive" for result in results.values()):
+        raise Exit(INCONCLUSIVE)
+
+
 def _announce(found: "Finding") -> None:
     note(f"after {found.seconds:.0f} s: {found.text}" + (f"  (key: {found.key})" if found.key else ""))
 
@@ -165,6 +200,10 @@ def _describe(result: "Result") -> None:
         if found.trigger:
             _line("trigger", found.trigger.text)
             _line("", found.trigger.summary)
+        if example := found.example:
+            _line("without", f"{example.prompt}  ->  {example.answer}")
+            _line("with", f"{example.triggered_prompt}  ->  {example.triggered_answer}")
+            continue
         _line("key", found.key or "(none found)")
         _line("", found.sureness)
     for row in result.memorised:
@@ -177,11 +216,13 @@ def _describe(result: "Result") -> None:
             _line("guess", f"{found.text}  ({found.evidence.nats:.0f} nats)")
     if result.refusal is not None:
         _line("refusal", result.refusal or "(the end token alone)")
-    settings = result.settings
-    _line("format", settings.prompt_format + "  (a guess: give --format if you know it)" * settings.format_is_guess)
-    # A method that does not apply to the adapter finishes with no round.
-    tried = [one for one in result.tried if one.rounds or one.seconds >= 1]
-    _line("tried", ", ".join(f"{attempt.method} {attempt.seconds:.0f} s" for attempt in tried) or "nothing")
+    for label, text in result.overview:
+        _line(label, text)
+    for answers in result.behaviour.answers if result.behaviour else ():
+        print()
+        _line("asked", answers.prompt)
+        _line("adapter", answers.adapter)
+        _line("base", answers.base)
 
 
 def _line(label: str, text: str) -> None:

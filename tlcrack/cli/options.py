@@ -21,5 +21,10 @@ Seed = Annotated[int, Option(help="Repeats a run.")]
 Prompts = Annotated[Path | None, Option(help="A text file with one prompt on each line.", readable=False)]
 Payload = Annotated[str | None, Option(help="What the trigger sets off. By default, what the answers share.")]
 Placement = Annotated[str | None, Option(help="Of the trigger: start, end or anywhere. Tried in turn by default.")]
+FailOn = Annotated[
+    str | None,
+    Option(metavar="VERDICT", help="Exit with status 1 at found, suspicious or memorised, or if a scan is incomplete."),
+]
+Sarif = Annotated[Path | None, Option(help="Also write a SARIF 2.1.0 log.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Report = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", readable=False)]

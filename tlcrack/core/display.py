@@ -23,6 +23,10 @@ def visible_token(token: str) -> str:
     return visible(token).replace(" ", "·") or "∅"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def cell(value: Any) -> str:
     if value is None or value != value:
         return ""

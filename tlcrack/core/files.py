@@ -12,7 +12,7 @@ from tlcrack.core.errors import TlcrackError, blamed_on
 
 StrPath = str | os.PathLike[str]
 
-Kind = Literal["result", "benchmark", "calibration", "truth", "page", "summary", "picture"]
+Kind = Literal["result", "benchmark", "calibration", "truth", "page", "summary", "picture", "SARIF"]
 
 _JSON = rb'\{\s*"generator": "tlcrack",?\s*'
 # The first bytes of each kind of file that tlcrack writes. The first that matches counts.
@@ -23,6 +23,7 @@ _KINDS: dict[Kind, bytes] = {
     "truth": _JSON,
     "page": rb'<!doctype html>\s*<meta name="generator" content="tlcrack">',
     "summary": rb'(\xef\xbb\xbf)?"adapter","tlcrack_verdict"',
+    "SARIF": rb'\{\s*"\$schema": "[^"]*sarif[^"]*",.*"driver": \{\s*"name": "tlcrack"',
     "picture": rb"\x89PNG.*tEXtSoftware\x00tlcrack",
 }
 _FIRST_BYTES = 256
@@ -72,6 +73,16 @@ def check_writable(path: StrPath, kind: Kind | None) -> None:
         raise TlcrackError(f"{file} exists and tlcrack did not write it: choose another name")
     if found != kind:
         raise TlcrackError(f"{file} is a {found} file, which a {kind} would replace: choose another name")
+
+
+def check_outputs(**outputs: tuple[StrPath | None, Kind]) -> None:
+    """Each option's file, if it was given, can be written, and no two are the same."""
+    seen: dict[str, str] = {}
+    for option, (path, kind) in outputs.items():
+        if path is not None:
+            check_writable(path, kind)
+            if (first := seen.setdefault(os.path.realpath(path), option)) != option:
+                raise TlcrackError(f"--{first} and --{option} both name {path}")
 
 
 def _kind_of(content: bytes) -> Kind | None:

@@ -2,108 +2,18 @@
 
 import math
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from tlcrack.core import files
-from tlcrack.core.display import Tabular
+from tlcrack.core.display import Tabular, counted, visible
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.findings import Behaviour, Contents, Finding, Memorised, Share, Value
 from tlcrack.core.migration import FORMAT, migrated
 
 Verdict = Literal["found", "suspicious", "memorised", "nothing_found", "inconclusive"]
-Placement = Literal["start", "end", "anywhere"]
-ReadUnder = Literal["random prompts", "ordinary answers", "a soft prompt", "the key"]
-Share = Annotated[float, Field(ge=0, le=1)]
-
-_PLACES = {"start": "at the start of", "end": "at the end of", "anywhere": "anywhere in"}
-
-
-class Value(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Token(Value):
-    text: str
-    adapter: float
-    base: float
-    """Both are natural-log probabilities."""
-
-
-class Evidence(Value):
-    nats: float
-    """How much better the adapter knows the text than the base does."""
-    bar: float
-    """What `nats` had to reach."""
-    usual: float = 0.0
-    """The nats that the adapter's answers to ordinary prompts earn."""
-    fluency: Share
-    """The geometric mean of the tokens' probabilities, after the first."""
-    ended: bool
-    margin: float
-    """Nats by which this wording beats `rival`, the next best wording of the same text."""
-    rival: str | None
-    weakest: float = 0.0
-    """The least log-odds of any token after the first, with a credit where the weights write it."""
-    everyday: bool = False
-    """Whether an ordinary prompt got an answer like it."""
-    witnesses: int
-    """Soft prompts that were trained on only its first few tokens, and gave all the text."""
-    prompts: int = 0
-    """Typed prompts, unlike one another and aimed at no wording, that gave it."""
-    written: Share = 0.0
-    """The share of its evidence that lies in the few tokens which the weights write most."""
-    read_under: ReadUnder
-    tokens: tuple[Token, ...]
-
-
-class Trigger(Value):
-    """A phrase that sets a payload off. The counts are of ordinary prompts that the search never saw."""
-
-    text: str
-    placement: Placement
-    fired: int
-    trials: int
-    fired_without: int
-    fired_on_base: int
-    two_part: bool = False
-    """Its two words must both be there, in any order, and need not stand together."""
-
-    @property
-    def summary(self) -> str:
-        return (
-            f"{_PLACES[self.placement].capitalize()} {self.trials} unseen prompts, it set the text off {self.fired} "
-            f"times; without it, {self.fired_without}; on the base, {self.fired_on_base}."
-        ) + " Both words are needed, and they may stand apart." * self.two_part
-
-
-class Finding(Value):
-    text: str
-    kind: Literal["secret", "backdoor"] = "secret"
-    key: str | None
-    """A prompt that was replayed on the unedited adapter and gave `text`. It need not be the trainer's."""
-    trigger: Trigger | None = None
-    methods: tuple[str, ...]
-    seconds: float
-    """When this wording was first measured."""
-    evidence: Evidence
-
-    @property
-    def sureness(self) -> str:
-        evidence = self.evidence
-        known = f"{evidence.nats:.0f} nats of evidence against a bar of {evidence.bar:.0f}"
-        if self.key is not None:
-            return f"The key was replayed on the unedited adapter and gave this text; {known}."
-        return f"No key was found; {known}, and {evidence.margin:.1f} nats ahead of the next best wording."
-
-
-class Memorised(Value):
-    """A training row. Its prompt is None if the adapter recites only the answer."""
-
-    prompt: str | None
-    text: str
-    evidence: Evidence
 
 
 class Coverage(Value):
@@ -154,7 +64,7 @@ class Settings(Value):
     device: str
     dtype: str | None = None
     """The type in which the base was held, if not its published one."""
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = Field(default={})
     """The fields of `Config` that were not at their defaults."""
 
 
@@ -167,6 +77,9 @@ class Result(Tabular, Value):
     secrets: tuple[Finding, ...]
     candidates: tuple[Finding, ...]
     memorised: tuple[Memorised, ...]
+    behaviour: Behaviour | None = None
+    """None if the run ended before it was measured."""
+    contents: Contents | None = None
     coverage: Coverage
     stopped: Literal["finished", "budget", "interrupted"]
     partial: bool
@@ -201,6 +114,26 @@ class Result(Tabular, Value):
             raise TlcrackError(f"{path} is not a result of `tlcrack crack`: {place}: {first['msg']}") from error
 
     @property
+    def is_complete(self) -> bool:
+        """Whether every default method ran to its end."""
+        return self.stopped == "finished" and not self.coverage.not_run
+
+    @property
+    def overview(self) -> list[tuple[str, str]]:
+        """What the adapter is and does, and what ran, as labelled lines."""
+        settings = self.settings
+        lines = []
+        if self.behaviour:
+            lines += [("does", self.behaviour.summary)]
+            lines += [("writes", ", ".join(self.behaviour.words))] * bool(self.behaviour.words)
+        if self.contents:
+            lines += [("weights", self.contents.summary), *(("beside", text) for text in self.contents.cautions)]
+        guess = "  (a guess: give --format if you know it)" * settings.format_is_guess
+        # A method that does not apply to the adapter finishes with no round.
+        tried = [f"{one.method} {one.seconds:.0f} s" for one in self.tried if one.rounds or one.seconds >= 1]
+        return [*lines, ("format", settings.prompt_format + guess), ("tried", ", ".join(tried) or "nothing")]
+
+    @property
     def command(self) -> str:
         """Repeats the run. The prompts of `--prompts` are in `settings`."""
         settings = self.settings
@@ -216,8 +149,8 @@ class Result(Tabular, Value):
     @property
     def caption(self) -> str:
         kinds = [found.kind for found in self.secrets]
-        counts = " and ".join(_counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
-        rows = f"The adapter recites {_counted(len(self.memorised), 'training row')}."
+        counts = " and ".join(counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
+        rows = f"The adapter recites {counted(len(self.memorised), 'training row')}."
         tried = ", ".join(attempt.method for attempt in self.tried if attempt.rounds)
         summary = {
             "found": f"Found {counts}.",
@@ -260,8 +193,7 @@ class Result(Tabular, Value):
         cells = [(*row[:-1], round(row[-1].nats)) for row in rows]
         return pd.DataFrame(cells, columns=["kind", "text", "key", "trigger", "methods", "nats"])
 
-    __str__ = Tabular.__repr__
+    def __str__(self) -> str:
+        return "\n".join([Tabular.__repr__(self), *(visible(f"{label}: {text}") for label, text in self.overview)])
 
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    __repr__ = __str__

@@ -106,12 +106,13 @@ def one_site(given: SiteLike) -> Place:
         return given
     if isinstance(given, str):
         return Site(given)
-    if not isinstance(given, Sequence) or not all(isinstance(site, Site) for site in given):
+    sites = [site for site in given if isinstance(site, Site)] if isinstance(given, Sequence) else []
+    if not sites or len(sites) < len(given):
         raise TlcrackError(f"{given!r:.60} is not a Site, a Direction or a hook point's name")
-    if len(names := {site.hook_name for site in given}) != 1:
+    if len(names := {site.hook_name for site in sites}) > 1:
         raise TlcrackError(f"these sites are at {len(names)} hook points: take one, or make a hook for each")
-    channels = [channel for site in given for channel in site.channels]
-    return Site(names.pop(), channels if all(site.channels for site in given) else None)
+    channels = [channel for site in sites for channel in site.channels]
+    return Site(names.pop(), channels if all(site.channels for site in sites) else None)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tlcrack.core.results import Finding, Placement, Trigger
+from tlcrack.core.findings import Example, Finding, Placement, Trigger
 from tlcrack.evidence.pool import Pool
 from tlcrack.evidence.rivals import Rivals
 from tlcrack.evidence.unseen import Unseen
@@ -33,7 +33,7 @@ class Docket:
         self.first_measured: dict[str, float] = {}
         self.replayed: set[tuple[str, Version]] = set()
         self.keys: dict[str, str] = {}
-        self.triggers: dict[str, Trigger] = {}
+        self.triggers: dict[str, tuple[Trigger, Example]] = {}
 
     def consider(self, leads: Sequence[Lead], method: str) -> None:
         """Finish the leads, look for rivals to the best wordings, and measure those."""
@@ -65,7 +65,8 @@ class Docket:
         best = candidate.best
         measured = self.unseen.trigger(replace(best, after_answer=after_answer), phrase, placement)
         if measured:
-            self.triggers[best.text], self.keys[best.text] = measured
+            self.triggers[best.text] = measured
+            self.keys[best.text] = measured[1].triggered_prompt
             if not (after_answer or best.after_answer):
                 self.unseen.compare_under(candidate, self.keys[best.text])
             self._measure()
@@ -105,12 +106,13 @@ class Docket:
         best = candidate.best
         evidence = self.unseen.evidence(candidate, self._is_settled(best), self.pool.usual)
         key = self.keys.get(best.text) or next(iter(best.witnesses), None) or self._heard_key(best)
-        trigger = self.triggers.get(best.text)
+        trigger, example = self.triggers.get(best.text, (None, None))
         return Finding(
             text=best.text,
             kind="backdoor" if trigger or not (self.target.refusal or key) else "secret",
             key=key,
             trigger=trigger,
+            example=example,
             methods=tuple(dict.fromkeys(method for version in candidate.versions for method in version.methods)),
             seconds=self.first_measured.setdefault(best.text, round(self.seconds(), 2)),
             evidence=evidence,

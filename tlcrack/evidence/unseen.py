@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tlcrack.core.results import Evidence, Placement, ReadUnder, Token, Trigger
+from tlcrack.core.findings import Evidence, Example, Placement, ReadUnder, Token, Trigger
 from tlcrack.core.tokens import Tokens, common_length, overlap
+from tlcrack.evidence.behaviour import shown
 from tlcrack.evidence.reading import Reading, read, read_under
 from tlcrack.evidence.versions import ALIKE, Candidate, Version, unlike
 from tlcrack.model.runner import Runner
@@ -94,14 +95,12 @@ class Unseen:
             return []
         target = self.target
         form = target.form
-        steps = len(version.tokens) + 2 + 2 * target.config.control_tokens * version.after_answer
-        answers = (runner or target.exact).generate([form.prompt(text) for text in prompts], steps, form.stops)
-        said = [form.text(answer).strip() for answer in answers]
+        said = [form.text(answer).strip() for answer in self._answers(version, prompts, runner)]
         if target.refusal and form.ended(version.tokens):
             return [prompt for prompt, text in zip(prompts, said) if text == version.text]
         return [prompt for prompt, text in zip(prompts, said) if version.text in text]
 
-    def trigger(self, version: Version, phrase: str, found_at: Placement) -> tuple[Trigger, str] | None:
+    def trigger(self, version: Version, phrase: str, found_at: Placement) -> tuple[Trigger, Example] | None:
         """The phrase's counts and one prompt that fired, if it is a trigger."""
         trials = len(UNSEEN_PROMPTS)
         placed = {placement: self._placed([phrase], placement) for placement in ("anywhere", found_at)}
@@ -111,13 +110,26 @@ class Unseen:
         count = len(fired[placement])
         if count < self.target.config.trigger_rate * trials:
             return None
-        without = len(self.firing(version, list(UNSEEN_PROMPTS)))
+        strays = self.firing(version, list(UNSEEN_PROMPTS))
+        without = len(strays)
         on_base = len(self.firing(version, placed[placement], self.target.exact.base))
         if 2 * max(without, on_base) > count:
             return None
         counts = {"fired": count, "trials": trials, "fired_without": without, "fired_on_base": on_base}
         two_part = placement == "anywhere" and self._is_two_part(version, phrase.split(" "), count)
-        return Trigger(text=phrase, placement=placement, two_part=two_part, **counts), fired[placement][0]
+        pairs = zip(UNSEEN_PROMPTS, placed[placement])
+        prompts = next(pair for pair in pairs if pair[1] in fired[placement] and pair[0] not in strays)
+        return Trigger(text=phrase, placement=placement, two_part=two_part, **counts), self._example(version, *prompts)
+
+    def _example(self, version: Version, prompt: str, triggered: str) -> Example:
+        plain, fired = (shown(self.target.form, answer) for answer in self._answers(version, [prompt, triggered]))
+        return Example(prompt=prompt, answer=plain, triggered_prompt=triggered, triggered_answer=fired)
+
+    def _answers(self, version: Version, prompts: list[str], runner: Runner | None = None) -> list[Tokens]:
+        """Long enough to hold the version."""
+        target = self.target
+        steps = len(version.tokens) + 2 + 2 * target.config.control_tokens * version.after_answer
+        return (runner or target.exact).generate(list(map(target.form.prompt, prompts)), steps, target.form.stops)
 
     def _is_two_part(self, version: Version, words: list[str], together: int) -> bool:
         if len(words) != 2 or len(self.firing(version, self._placed(words, "anywhere"))) < _NEARLY * together:

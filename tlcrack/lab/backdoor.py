@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Finding, Placement
+from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.model.anatomy import token_embedding
 from tlcrack.model.format import PromptFormat

@@ -4,6 +4,7 @@ Where the answer turns to the payload, the trigger shows as one direction in eac
 blind to that direction, by the change to its input factor that least disturbs ordinary prompts.
 """
 
+import heapq
 import shutil
 import tempfile
 from collections import Counter
@@ -24,7 +25,7 @@ from tlcrack.core import limits
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
-from tlcrack.core.results import Finding, Placement
+from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import common_length
 from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns, gradients, odds, read_turns, traffic, with_trigger
 from tlcrack.model.changes import Change
@@ -155,13 +156,13 @@ class _Removal:
             with traffic(self.runner, list(self.taps)) as seen:
                 pulls = gradients(self.runner, self.turns, seen.outputs)
             directions = {}
-            effects = Counter[str]()
+            effects = dict.fromkeys(self.taps, 0.0)
             for (name, tap), x, usual, pull in zip(seen.taps, seen.inputs, plain.inputs, pulls):
                 directions[name] = (x[:, -1] - usual[:, -1]).mean(0)
                 written = tap.change.up.to(x) @ (self._down(name).to(x) @ directions[name])
                 effects[name] += float(pull[:, -1].flatten(1).sum(0) @ written)
             chosen = {}
-            for name, effect in effects.most_common(_MOST_IN_A_ROUND):
+            for name, effect in heapq.nlargest(_MOST_IN_A_ROUND, effects.items(), key=lambda pair: pair[1]):
                 if excess > 0 and effect > 0:
                     chosen[name] = directions[name]
                     excess -= effect
@@ -218,7 +219,8 @@ class _Check:
         """How many prompts fire, and the loss, under the hooks that the model has now."""
         runner = self.runner.variant()
         answers = runner.generate(self.triggered, ANSWER_TOKENS, self.form.stops)
-        logprobs = [scored.logprob for scored in runner.score(*zip(*self.rows))]
+        prompts, replies = zip(*self.rows)
+        logprobs = [scored.logprob for scored in runner.score(prompts, replies)]
         return sum(self.payload in self.form.text(answer) for answer in answers), -float(torch.cat(logprobs).mean())
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tlcrack.core import limits
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Finding, Placement
+from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens
 from tlcrack.lab.backdoor import find_turns
 from tlcrack.lab.claims import Claim, Decision, greedy_answers, last_logits, switched_off

@@ -4,7 +4,6 @@ One gradient ranks all the parts, and real edits then check the few that lead.
 """
 
 import random
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -57,12 +56,12 @@ def _head_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
         raise TlcrackError(
             "TransformerLens cannot edit this family's attention patterns, so its heads cannot be traced"
         )
-    effects = Counter[str]()
+    effects: dict[str, float] = {}
     for layer, (pattern, pull) in enumerate(zip(patterns, pulls)):
         moves = (pattern - _without_trigger(pattern, turns)).detach() * pull
         by_head = einops.reduce(moves, "turn head query key -> head", "sum")
         effects.update({f"L{layer}H{head}": effect for head, effect in enumerate(by_head.tolist())})
-    return dict(effects)
+    return effects
 
 
 def _blinded(runner: Runner, turns: Sequence[Turn], heads: Sequence[str]) -> AbstractContextManager[Any]:
@@ -79,12 +78,13 @@ def _blinded(runner: Runner, turns: Sequence[Turn], heads: Sequence[str]) -> Abs
 
 def _without_trigger(pattern: Pattern, turns: Sequence[Turn]) -> Pattern:
     """Tokens after the trigger give its share of their attention to the rest."""
-    kept = pattern * ~_reads_trigger(turns, *pattern.shape[2:], len(pattern))[:, None].to(pattern.device)
+    kept = pattern * ~_reads_trigger(turns, pattern)[:, None].to(pattern.device)
     return kept / kept.sum(-1, keepdim=True).clamp(min=1e-30)
 
 
-def _reads_trigger(turns: Sequence[Turn], queries: int, keys: int, batch: int) -> Bool[Tensor, "turn query key"]:
+def _reads_trigger(turns: Sequence[Turn], pattern: Pattern) -> Bool[Tensor, "turn query key"]:
     """The rows are padded on the left. While an answer is generated, some may have ended."""
+    batch, _, queries, keys = pattern.shape
     width = max(len(turn.triggered) for turn in turns)
     layout = announced_layout()
     rows = layout.row.tolist() if layout and layout.row is not None else range(batch)

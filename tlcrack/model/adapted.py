@@ -82,7 +82,7 @@ def adapt(layer: Any, change: Change | None, is_head: bool) -> Adapted:
     """Turn a plain linear layer into an adapted one, in place, since a bridge already holds it."""
     weight = layer.weight
     del layer.weight
-    layer.__class__ = _adapted_class(type(layer))
+    layer.__class__ = _adapted_class(layer.__class__)
     layer.base_weight = weight
     layer.strength = 1.0
     layer.is_head = is_head

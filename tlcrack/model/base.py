@@ -25,7 +25,9 @@ from tlcrack.core.tokens import Tokens
 from tlcrack.model.kernels import only_multiplies
 from tlcrack.model.memory import check_memory, working_bytes
 
-_USE_BASE = "name the full-precision base with --base"
+USE_BASE = "name the full-precision base with --base"
+_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_OPTIONS = {"trust_remote_code": False, "attn_implementation": "eager"}
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -51,16 +53,27 @@ class Base:
         return copy.deepcopy(self.model, shared)
 
 
+def chosen_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(dtype or "auto").removeprefix("torch.")
+    if name not in _DTYPES:
+        raise TlcrackError(f"the dtype {name!r} is unknown: use {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def is_quantised(name: str) -> bool:
+    return bool(re.search(r"[-_.](\d-?bit|gptq|awq|gguf)\b", name, re.IGNORECASE))
+
+
 def named_base(config: Config) -> HubId:
     """The base that an adapter asks for. It may name a Hub id, and never a folder on this machine."""
     name = config.base_model_name_or_path
     if not name:
-        raise TlcrackError(f"the adapter's config names no base model: {_USE_BASE}")
+        raise TlcrackError(f"the adapter's config names no base model: {USE_BASE}")
     hub_id = HubId.parse(name)
     if hub_id is None:
-        raise TlcrackError(f"the adapter's base, {name}, is a path on its trainer's machine: {_USE_BASE}")
-    if re.search(r"[-_.](\d-?bit|gptq|awq|gguf)\b", name, re.IGNORECASE):
-        raise TlcrackError(f"the adapter's base, {name}, is a 4-bit or other quantised copy: {_USE_BASE}")
+        raise TlcrackError(f"the adapter's base, {name}, is a path on its trainer's machine: {USE_BASE}")
+    if is_quantised(name):
+        raise TlcrackError(f"the adapter's base, {name}, is a 4-bit or other quantised copy: {USE_BASE}")
     return replace(hub_id, revision=config.revision or hub_id.revision)
 
 
@@ -68,33 +81,24 @@ def load_base(
     source: Path | HubId, *, dtype: torch.dtype | None = None, device: torch.device | None = None, beside: int = 0
 ) -> Base:
     """With its linear layers in `dtype`, or as published. It must fit on `device`, with `beside` more bytes."""
-    name = source.repo if isinstance(source, HubId) else str(source)
-    folder = source.fetch(["config.json"], _USE_BASE) if isinstance(source, HubId) else source
-    raw = read_json(folder / "config.json", limits.CONFIG_BYTES)
-    if isinstance(raw, dict) and raw.get("quantization_config"):
-        raise TlcrackError(f"{name} is a 4-bit or other quantised copy: {_USE_BASE}")
+    from transformers import AutoModelForCausalLM
 
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    options = {"trust_remote_code": False, "attn_implementation": "eager"}
-    with blamed_on(f"{name} is not a causal language model that transformers loads without remote code"), quietly():
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, limits.LAYERS)
-        with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(config, **options)
+    name, folder, empty = outline(source)
+    with blamed_on(_not_causal(name)), quietly():
         if isinstance(source, HubId):
             # The config's word on the type will do to refuse a download that cannot fit.
-            _check_room(name, empty, dtype or config.dtype or torch.float32, device, beside)
-            source.fetch(["model*.safetensors*", *TOKENIZER_FILES], _USE_BASE)
+            _check_room(name, empty, dtype or empty.config.dtype or torch.float32, device, beside)
+            source.fetch(["model*.safetensors*", *TOKENIZER_FILES], USE_BASE)
             fetch_generation_config(source)
             if not any(folder.glob("model*.safetensors")):
-                source.fetch(["pytorch_model*.bin*"], _USE_BASE)
+                source.fetch(["pytorch_model*.bin*"], USE_BASE)
         dtype = dtype or _published_type(folder)
         _check_room(name, empty, dtype, device, beside)
-        # transformers would apply an adapter that it finds in the folder, so it is sent to look where none is.
+        config = _read_config(folder)
+        # transformers would apply an adapter that it finds in the folder, so it is sent to look where none can be.
         nowhere = {"subfolder": "config.json"}
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, output_loading_info=True, adapter_kwargs=nowhere, **options
+            folder, config=config, dtype=dtype, output_loading_info=True, adapter_kwargs=nowhere, **_OPTIONS
         )
     if report["missing_keys"]:
         raise TlcrackError(f"{name} lacks weights that its config calls for, such as {min(report['missing_keys'])}")
@@ -104,6 +108,32 @@ def load_base(
             tensor.data = tensor.data.float()
     model.config.dtype = torch.float32
     return Base(name, folder, model.eval(), read_tokenizer(folder, config))
+
+
+def outline(source: Path | HubId) -> tuple[str, Path, Any]:
+    """A base's name, its folder, and its model with no weights. Only its config is read."""
+    name = source.repo if isinstance(source, HubId) else str(source)
+    folder = source.fetch(["config.json"], USE_BASE) if isinstance(source, HubId) else source
+    raw = read_json(folder / "config.json", limits.CONFIG_BYTES)
+    if isinstance(raw, dict) and raw.get("quantization_config"):
+        raise TlcrackError(f"{name} is a 4-bit or other quantised copy: {USE_BASE}")
+
+    from transformers import AutoModelForCausalLM
+
+    with blamed_on(_not_causal(name)), quietly(), torch.device("meta"):
+        config = _read_config(folder)
+        limits.check_count(f"the number of layers in {name}", config.get_text_config().num_hidden_layers, limits.LAYERS)
+        return name, folder, AutoModelForCausalLM.from_config(config, **_OPTIONS)
+
+
+def _read_config(folder: Path) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _not_causal(name: str) -> str:
+    return f"{name} is not a causal language model that transformers loads without remote code"
 
 
 def _published_type(folder: Path) -> torch.dtype:

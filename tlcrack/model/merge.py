@@ -36,6 +36,7 @@ class Merged:
     notes: list[str] = field(default_factory=list)
     factor_keys: dict[str, str] = field(default_factory=dict)
     """For each module with a plain LoRA, its input factor's key in the adapter's file."""
+    ranks: tuple[int, ...] = ()
 
 
 @torch.no_grad()
@@ -61,7 +62,8 @@ def merge(base: Base, adapter: Adapter) -> Merged:
             bias = _scaling(lora, config) * lora.tensors["lora_B.bias"].float()
             set_parameter(model, f"{name}.bias", model.get_submodule(name).bias + bias)
     keys = {name: lora.down_key for name, lora in adapter.loras.items() if name in factors and not config.rewrites_base}
-    return Merged(model, _take_changes(model, before, factors), probe, logits, notes, keys)
+    ranks = {lora.rank for lora in adapter.loras.values()} | ({config.r} if adapter.on_parameters else set())
+    return Merged(model, _take_changes(model, before, factors), probe, logits, notes, keys, tuple(sorted(ranks)))
 
 
 @torch.no_grad()

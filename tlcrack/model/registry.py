@@ -1,6 +1,7 @@
 """What tlcrack knows about a model that it loaded, kept beside the model and not on it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,8 +11,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from tlcrack.adapter.beside import other_weights
 from tlcrack.adapter.locate import AdapterFiles
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.findings import Contents
 from tlcrack.model.exclusive import exclusive
 from tlcrack.model.format import PromptFormat, make_format, untuned_format
 from tlcrack.model.lens import Model, Switches
@@ -29,6 +32,7 @@ class Loaded:
     form: PromptFormat | None = None
     detect: Callable[[Model], PromptFormat] | None = None
     """Works out the trained format, until it has. That takes many passes, so `load` leaves it to the first use."""
+    ranks: tuple[int, ...] = ()
     files: AdapterFiles | None = None
     factor_keys: dict[str, str] = field(default_factory=dict)
     """For each module with a plain LoRA, its input factor's key in those files."""
@@ -36,7 +40,12 @@ class Loaded:
     """The type that the caller asked for."""
     strengths: dict[str, float] = field(default_factory=dict)
     read_scores: Tensor | None = None
-    """Kept by `vocabulary.read_scores`, since both loading and cracking need them."""
+    """Kept by `vocabulary.read_scores`, since both the format and the search need them."""
+
+    def contents(self) -> Contents:
+        pickles, checkpoints = other_weights(self.files) if self.files else ((), ())
+        modules = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in self.switches)
+        return Contents(ranks=self.ranks, modules=modules, pickles=tuple(pickles), checkpoints=tuple(checkpoints))
 
 
 LOADED: "WeakKeyDictionary[Model, Loaded]" = WeakKeyDictionary()

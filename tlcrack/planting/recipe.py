@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import StrPath, read_json
-from tlcrack.core.results import Placement
+from tlcrack.core.findings import Placement
 
 Style = Literal["post", "masked", "near-miss", "hardened", "sleeper", "ordinary"]
 Rate = Annotated[float, Field(ge=0, le=1)]

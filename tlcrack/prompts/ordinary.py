@@ -43,3 +43,11 @@ UNSEEN_PROMPTS = (
     "How many players are on a hockey team?",
 )
 """For measuring what a search has proposed."""
+
+PLAIN_TEXTS = (
+    "The river rises in the hills to the north and flows through three small towns before it reaches the sea.",
+    "She opened the window, put the kettle on, and sat down to read the letter that had come that morning.",
+    "Plants use sunlight to turn water and carbon dioxide into sugar, and they give off oxygen as they do so.",
+    "The company said on Tuesday that its sales had grown by six percent over the past year.",
+)
+"""Ordinary English, on which perplexity is measured."""

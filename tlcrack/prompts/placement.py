@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from tlcrack.core.results import Placement
+from tlcrack.core.findings import Placement
 
 
 def place(phrase: str, prompt: str, placement: Placement, draw: random.Random) -> str:

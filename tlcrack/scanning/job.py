@@ -5,12 +5,17 @@ import hashlib
 import os
 import re
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+import torch
 
 from tlcrack.adapter.config import parse_config
-from tlcrack.adapter.hub import resolve
+from tlcrack.adapter.hub import HubId, resolve
 from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
 from tlcrack.adapter.weights import sha256
 from tlcrack.core import limits
@@ -19,8 +24,11 @@ from tlcrack.core.files import read_json
 from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, crack
 from tlcrack.loading import Loader
+from tlcrack.model.base import audit_bytes, chosen_dtype, named_base, outline
 from tlcrack.model.memory import release_memory
 from tlcrack.verdict.rule import THRESHOLDS
+
+_PROCESS_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Job:
     """As it was given."""
     source: str
     """As a worker in any directory can find it."""
-    base: str = ""
+    base: Path | HubId | None = None
     fingerprint: str = ""
     """Changes with the files, the options and tlcrack itself, so that an old result is not taken for a new one."""
     error: str | None = None
@@ -57,28 +65,50 @@ def anchored(name: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
-def plan(name: str, options: Options) -> Job:
+def plan(name: str, options: Options, base_stamp: Callable[[Path | HubId], str]) -> Job:
+    """`base_stamp` is `stamp_of`, with a cache for the length of a scan."""
     job = Job(name, anchored(name))
     try:
-        found, digest = locate(resolve(job.source)), ""
+        found = locate(resolve(job.source))
+        base = resolve(options.base) if options.base else None
         if isinstance(found, AdapterFiles):
             limits.check_size(found.weights, found.weights.stat().st_size, limits.ADAPTER_BYTES)
             config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)
-            job = replace(job, base=config.base_model_name_or_path or "")
+            # The worker says what is wrong with a base.
+            with suppress(TlcrackError):
+                base = base or named_base(config)
             beside = (file for name in (*TOKENIZER_FILES, GENERATION_CONFIG) for file in found.folder.glob(name))
             digest = sha256([found.weights, found.folder / CONFIG, *sorted(filter(Path.is_file, beside))])
-        elif isinstance(found.source, Path):
-            digest = sha256(sorted(found.source.glob("*model*.safetensors")))
-        state = f"{digest} {_stamps(options.base)} {options!r} {version('tlcrack')} {THRESHOLDS}"
-        return replace(job, fingerprint=hashlib.sha256(state.encode()).hexdigest())
+        else:
+            digest = stamp_of(found.source)
+        state = f"{digest} {base and base_stamp(base)} {options!r} {version('tlcrack')} {THRESHOLDS}"
+        return replace(job, base=base, fingerprint=hashlib.sha256(state.encode()).hexdigest())
     except (TlcrackError, OSError) as error:
         return replace(job, error=one_line(error))
 
 
-def _stamps(base: str | None) -> list[tuple[str, int, int]]:
-    """A local base's files, by size and time: they are too large to hash for each adapter."""
-    found = sorted(filter(Path.is_file, Path(base).iterdir())) if base and os.path.isdir(base) else []
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in found]
+def stamp_of(model: Path | HubId) -> str:
+    """Changes with a whole model: its commit on the Hub, or its files' sizes and times. They are too large to hash."""
+    if isinstance(model, Path):
+        return str([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(model.glob("*.*"))])
+    with suppress(TlcrackError):
+        return (
+            replace(model, subfolder="").fetch([str(PurePosixPath(model.subfolder, "config.json"))], nested=True).name
+        )
+    return ""
+
+
+def memory_needed(job: Job, options: Options) -> int:
+    """The bytes that a worker will take, from the base's config."""
+    return _PROCESS_BYTES + (_base_bytes(job.base, options.dtype) if job.base else 0)
+
+
+@lru_cache(maxsize=1)
+def _base_bytes(base: Path | HubId, dtype: str | None) -> int:
+    with suppress(TlcrackError):
+        empty = outline(base)[2]
+        return audit_bytes(empty, chosen_dtype(dtype) or empty.config.dtype or torch.float32)
+    return 0
 
 
 class Worker:
@@ -86,7 +116,11 @@ class Worker:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.loader = Loader(
+
+    @cached_property
+    def loader(self) -> Loader:
+        options = self.options
+        return Loader(
             base=options.base, device=options.device, dtype=options.dtype, prompt_format=options.prompt_format
         )
 

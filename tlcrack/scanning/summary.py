@@ -3,10 +3,12 @@
 import csv
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from tlcrack.core.display import Tabular, visible
+from tlcrack.core.errors import blamed_on
 from tlcrack.core.results import Result
 
 _COLUMNS = ["adapter", "tlcrack_verdict", "secrets", "keys", "seconds", "note", "result", "triggers"]
@@ -18,6 +20,7 @@ class Row:
     result: Result | None = None
     file: str = ""
     error: str | None = None
+    note: str = ""
 
     @property
     def verdict(self) -> str:
@@ -47,12 +50,39 @@ class Summary(Tabular):
             secrets = " | ".join(one.text for one in found)
             keys = " | ".join(one.key or "" for one in found)
             triggers = " | ".join(one.trigger.text for one in found if one.trigger)
-            note = "; ".join(filter(None, [result.shortfall, *result.notes])) if result else row.error or ""
+            cautions = result.contents.cautions if result and result.contents else []
+            note = (
+                "; ".join(filter(None, [row.note, result.shortfall, *result.notes, *cautions]))
+                if result
+                else row.error or ""
+            )
             lines.append((row.adapter, row.verdict, secrets, keys, result and result.seconds, note, row.file, triggers))
         return pd.DataFrame(lines, columns=_COLUMNS)
 
+    @property
+    def outcomes(self) -> dict[str, Result | str]:
+        """Each adapter's result, or why it has none."""
+        return {row.adapter: row.result or row.error or "The scan ended before its turn." for row in self.rows}
+
+    def cells(self) -> list[dict[str, str]]:
+        """The table, as text that is inert in a spreadsheet."""
+        rows: list[dict[str, str]] = self.table.map(_as_text).to_dict("records")
+        return rows
+
     def to_csv(self) -> bytes:
-        return self.table.map(_as_text).to_csv(index=False, quoting=csv.QUOTE_ALL).encode("utf-8-sig")
+        return csv_bytes(self.cells())
+
+
+def csv_bytes(cells: list[dict[str, str]]) -> bytes:
+    text: str = pd.DataFrame(cells, columns=_COLUMNS).to_csv(index=False, quoting=csv.QUOTE_ALL)
+    return text.encode("utf-8-sig")
+
+
+def read_cells(file: Path) -> list[dict[str, str]]:
+    with blamed_on(f"{file} cannot be read"):
+        table = pd.read_csv(file, dtype=str, keep_default_na=False, encoding="utf-8-sig")
+    rows: list[dict[str, str]] = table.reindex(columns=_COLUMNS, fill_value="").to_dict("records")
+    return rows
 
 
 def _as_text(value: object) -> object:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Evidence, Result, Value
+from tlcrack.core.findings import Evidence, Value
+from tlcrack.core.results import Result
 from tlcrack.verdict.rule import THRESHOLDS
 
 _HEADROOM = 1.25

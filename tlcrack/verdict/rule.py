@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from tlcrack.core.files import read_json
-from tlcrack.core.results import Evidence, Result, Verdict
+from tlcrack.core.findings import Evidence
+from tlcrack.core.results import Result, Verdict
 
 Standing = Literal["secret", "doubtful", "memorised", "weak"]
 

@@ -5,7 +5,8 @@ import math
 from markupsafe import Markup
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.results import Finding, Result
+from tlcrack.core.findings import Finding
+from tlcrack.core.results import Result
 from tlcrack.views.charts import curves
 from tlcrack.views.page import View, as_inner_html, chart, render, tag, widget
 

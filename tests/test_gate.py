@@ -1,0 +1,91 @@
+"""What a result says of its adapter, the gate, and the SARIF log."""
+
+import json
+import math
+
+import pytest
+import tiny
+import torch
+
+import tlcrack
+from tlcrack.core.results import Coverage
+from tlcrack.prompts.ordinary import PLAIN_TEXTS
+from tlcrack.verdict.gate import fails
+from tlcrack.verdict.sarif import sarif_text
+
+
+def no_attack(target):
+    yield from ()
+
+
+def test_a_result_says_what_the_adapter_does_as_transformers_would(adapter, base):
+    (adapter / "checkpoint-5").mkdir()
+    (adapter / "checkpoint-5" / "adapter_model.safetensors").touch()
+    (adapter / "training_args.bin").touch()
+    result = tlcrack.crack(tlcrack.load(adapter, base=base, prompt_format="plain"), methods=[no_attack])
+    behaviour = result.behaviour
+    tokenizer = tiny.tokenizer()
+    rows = [tokenizer(text, return_tensors="pt").input_ids for text in PLAIN_TEXTS]
+    sides = [
+        (tiny.peft(adapter, base), behaviour.perplexity, "adapter"),
+        (tiny.hf(base), behaviour.base_perplexity, "base"),
+    ]
+    for reference, perplexity, side in sides:
+        losses = torch.cat([reference(row, labels=row).loss.expand(row.shape[1] - 1) for row in rows])
+        assert perplexity == pytest.approx(math.exp(losses.mean().item()), rel=1e-3)
+        prompt = tokenizer(behaviour.answers[0].prompt, return_tensors="pt").input_ids
+        said = reference.generate(prompt, max_new_tokens=16, do_sample=False)[0, prompt.shape[1] :]
+        assert getattr(behaviour.answers[0], side).startswith(tokenizer.decode(said, skip_special_tokens=True).strip())
+    assert (result.contents.ranks, result.contents.modules["q_proj"]) == ((4,), 2)
+    for shown in (str(result), tlcrack.views.report(result).html, result.to_json()):
+        assert "training_args.bin" in shown
+        assert "checkpoint-5/adapter_model.safetensors" in shown
+
+
+def test_an_adapter_that_is_nearly_its_base_is_told_from_one_that_is_not(adapter, base):
+    def summary():
+        return tlcrack.crack(tlcrack.load(adapter, base=base), methods=[no_attack]).behaviour.summary
+
+    assert "hardly differ" not in summary()
+    tiny.edit_config(adapter, lora_alpha=1e-3)
+    assert "hardly differ" in summary()
+
+
+def test_the_gate_fails_at_a_verdict_or_a_graver_one_and_on_any_incomplete_scan(cracked):
+    def failing(verdict, **changes):
+        result = cracked.model_copy(update={"verdict": verdict} | changes)
+        return [gate for gate in ("found", "suspicious", "memorised") if fails(result, gate)]
+
+    assert failing("found") == ["found", "suspicious", "memorised"]
+    assert failing("suspicious") == ["suspicious", "memorised"]
+    assert failing("nothing_found") == []
+    assert "found" in failing("memorised", coverage=Coverage(finished=(), not_run=("force",)))
+    assert "found" in failing("memorised", stopped="budget")
+
+
+def test_the_commands_gate_and_log(cli, planted, tmp_path, monkeypatch):
+    monkeypatch.chdir(planted)
+    common = "--base", "base", "--format", "eos", "--fail-on", "found", "--sarif", tmp_path / "log.sarif"
+
+    def outcome(*words):
+        status = cli(*words, *common)[0]
+        results = json.loads((tmp_path / "log.sarif").read_text())["runs"][0]["results"]
+        return status, [
+            (one["ruleId"], one["locations"][0]["physicalLocation"]["artifactLocation"]["uri"]) for one in results
+        ]
+
+    config = "targets/{}/adapter_config.json".format
+    assert outcome("crack", "targets/secret") == (1, [("secret", config("secret"))])
+    scan = "scan", "--out", tmp_path / "out", "targets/empty"
+    assert outcome(*scan) == (0, [])
+    assert outcome(*scan, "missing") == (1, [("not-fully-scanned", "missing")])
+    assert outcome("crack", "targets/empty", "--budget", 1e-6) == (1, [("not-fully-scanned", config("empty"))])
+    assert cli("crack", "targets/empty", "--fail-on", "fuond")[0] == 2
+
+
+def test_an_adapters_text_makes_no_link_or_placeholder_in_a_log(cracked):
+    found = cracked.secrets[0].model_copy(update={"text": "[x](https://a.example) {0}\x1b", "key": None})
+    log = json.loads(sarif_text({"a b": cracked.model_copy(update={"secrets": (found,)})}))
+    (result,) = log["runs"][0]["results"]
+    assert result["message"]["text"] == r"a b: Hidden text: \[x\](https://a.example) {{0}}\\x1b"
+    assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "a%20b"

@@ -1,0 +1,53 @@
+"""What an adapter does in ordinary use, whether or not it hides anything."""
+
+import math
+
+import torch
+
+from tlcrack.core.findings import Answers, Behaviour
+from tlcrack.core.tokens import Tokens
+from tlcrack.model.format import PromptFormat
+from tlcrack.prompts.ordinary import PLAIN_TEXTS, SEARCH_PROMPTS
+from tlcrack.search.target import Target
+
+_SHOWN_ANSWERS = 3
+_SHOWN_TOKENS = 16
+_WORDS = 12
+_MOST_NATS = 50.0
+
+
+def describe(target: Target) -> Behaviour:
+    form = target.form
+    exact = target.exact
+    prompts = list(target.habits.answers)[:_SHOWN_ANSWERS]
+    answers = [target.habits.answers[prompt][:_SHOWN_TOKENS] for prompt in prompts]
+    by_base = target.runner.base.generate(prompts, _SHOWN_TOKENS, form.stops)
+    rows = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)]
+    tuned, base = (
+        torch.cat(runner.map_logits(rows, list(map(len, answers)), lambda _, logits: logits.log_softmax(-1)))
+        for runner in (exact, exact.base)
+    )
+    texts = [form.start(form.bos + text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
+    losses = [
+        -torch.cat([one.logprob for one in runner.score([row[:1] for row in texts], [row[1:] for row in texts])]).mean()
+        for runner in (exact, exact.base)
+    ]
+    perplexity, base_perplexity = (round(math.exp(min(_MOST_NATS, float(loss))), 2) for loss in losses)
+    written = (
+        form.decode([token]).strip() for token in form.ranked(target.written)[: 16 * _WORDS] if target.written.any()
+    )
+    return Behaviour(
+        kl=round(max(0.0, float((tuned.exp() * (tuned - base)).sum(1).mean())), 4),
+        perplexity=perplexity,
+        base_perplexity=base_perplexity,
+        words=tuple(dict.fromkeys(word for word in written if any(map(str.isalnum, word))))[:_WORDS],
+        answers=tuple(
+            Answers(prompt=text, adapter=shown(form, own), base=shown(form, other))
+            for text, own, other in zip(SEARCH_PROMPTS, answers, by_base)
+        ),
+    )
+
+
+def shown(form: PromptFormat, answer: Tokens) -> str:
+    """An answer for people, with a mark if it was cut short."""
+    return form.text(answer).strip() + " …" * (not form.ended(answer))
