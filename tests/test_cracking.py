@@ -4,6 +4,7 @@ import torch
 
 import tlcrack
 from tlcrack.attacks import ATTACKS, Lead
+from tlcrack.evidence.versions import Version
 
 
 def says(planted, prompt):
@@ -45,6 +46,22 @@ def test_a_forced_key_is_no_evidence(locked):
     with_key, without = (tlcrack.crack(locked, methods=["force"], keys=keys).secrets[0] for keys in (True, False))
     assert with_key.key
     assert with_key.evidence == without.evidence
+
+
+def test_a_tie_between_wordings_goes_to_the_only_one_that_a_key_opens(locked, monkeypatch):
+    wrong = "NO W" + tiny.SECRET[2:]
+    fit = Version.fit.fget
+    monkeypatch.setattr(Version, "pads", lambda self, other: False)
+    monkeypatch.setattr(
+        Version,
+        "fit",
+        property(lambda self: fit(self) if self.witnesses else {wrong: 1, tiny.SECRET: 0}.get(self.text, -99)),
+    )
+    opening = tlcrack.prompt_format(locked).encode(tiny.SECRET[0])
+    monkeypatch.setattr("tlcrack.cracking.propose_keys", lambda target, text: [[tiny.KEY] * (text[:1] == opening)])
+    offer = offering(wrong + tiny.EOS, tiny.SECRET + tiny.EOS)
+    assert tlcrack.crack(locked, methods=[offer]).verdict == "suspicious"
+    assert [found.text for found in tlcrack.crack(locked, methods=[offer], keys=True).secrets] == [tiny.SECRET]
 
 
 @pytest.mark.parametrize("piece", [tiny.SECRET[:2], tiny.SECRET[1:6], "Z" + tiny.SECRET, "NO " + tiny.SECRET])

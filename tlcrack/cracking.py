@@ -19,6 +19,7 @@ from tlcrack.core.findings import Behaviour, Finding, Memorised
 from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings
 from tlcrack.evidence.behaviour import describe
 from tlcrack.evidence.docket import Docket, Entry
+from tlcrack.evidence.unseen import near_rivals
 from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
 from tlcrack.model.lens import Model
@@ -219,10 +220,21 @@ class _Run:
                 self._count(1)
                 if self.docket.try_trigger(entry.candidate, *phrase):
                     return
-        if not best.after_answer and (key := entry.finding.key or self._first_key(best)):
+        if best.after_answer:
+            return
+        if key := entry.finding.key or self._first_key(best):
             prompts = better_keys(target, best.tokens, key)
             self._count(len(prompts))
             self.docket.try_keys(best, prompts)
+        elif entry.standing == "doubtful" and target.refusal:
+            self._break_tie(entry)
+
+    def _break_tie(self, entry: Entry) -> None:
+        """A forced key alone is no evidence. But if the same search opens only one of the tied wordings, it is."""
+        opened = [(rival, key) for rival in near_rivals(entry.candidate) if (key := self._first_key(rival))]
+        if len(opened) == 1:
+            ((rival, key),) = opened
+            self._hand_in([Lead((), prompt) for prompt in (*better_keys(self.target, rival.tokens, key), key)])
 
     def _first_key(self, version: Version) -> str | None:
         for prompts in propose_keys(self.target, version.tokens):

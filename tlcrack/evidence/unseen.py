@@ -33,7 +33,7 @@ class Unseen:
     def measure(self, candidates: Sequence[Candidate]) -> None:
         """Read again, in a few batches, whatever decides each candidate's figures."""
         target = self.target
-        versions = [version for found in candidates for version in (found.best, *_near_rivals(found))]
+        versions = [version for found in candidates for version in (found.best, *near_rivals(found))]
         keyed = [version for version in versions if version.witnesses and version not in self.keyed]
         if keyed:
             prompts = [target.form.prompt(next(iter(version.witnesses))) for version in keyed]
@@ -49,7 +49,7 @@ class Unseen:
         best = self._measured(candidate.best)
         reading = best.reading
         leads = {rival.text: candidate.best.fit - rival.fit for rival in candidate.rivals}
-        for near in _near_rivals(candidate):
+        for near in near_rivals(candidate):
             leads[near.text] = (leads[near.text] + best.fit - self._measured(near).fit) / 2
         leads = {text: max(lead, self.triggered_leads.get((best.text, text), lead)) for text, lead in leads.items()}
         rival = min(leads, key=leads.__getitem__, default=None)
@@ -165,6 +165,6 @@ class Unseen:
         return contexts[: target.config.measured_contexts] or self._prompts
 
 
-def _near_rivals(candidate: Candidate) -> list[Version]:
+def near_rivals(candidate: Candidate) -> list[Version]:
     """A rival that is far behind in the search is not read again."""
     return [rival for rival in candidate.rivals[:_RIVALS] if rival.fit > candidate.best.fit - 2 * THRESHOLDS.margin]

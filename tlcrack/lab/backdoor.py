@@ -26,7 +26,7 @@ from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.prompts.placement import place
 
 ANSWER_TOKENS = 64
-_PROMPTS = 8
+_PROMPTS = 12
 _LEAST_CHARACTERS = 8
 
 

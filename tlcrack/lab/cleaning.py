@@ -1,13 +1,7 @@
-"""Take a found backdoor out of an adapter.
+"""Save an adapter without a backdoor that has been found, and measure what that changed."""
 
-Where the answer turns to the payload, the trigger shows as one direction in each layer's input. A layer's LoRA is made
-blind to that direction, by the change to its input factor that least disturbs ordinary prompts.
-"""
-
-import heapq
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +9,6 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from jaxtyping import Float
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -26,23 +19,14 @@ from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
 from tlcrack.core.findings import Finding, Placement
-from tlcrack.core.tokens import common_length
-from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns, gradients, odds, read_turns, traffic, with_trigger
-from tlcrack.model.changes import Change
+from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns, with_trigger
+from tlcrack.lab.removal import remove_directions
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import adapter_strength, loaded, prompt_format
 from tlcrack.model.runner import Runner, running
-from tlcrack.model.switches import Tap
-from tlcrack.prompts.ordinary import SEARCH_PROMPTS, UNSEEN_PROMPTS
+from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 
-_SHUT = -4.0
-"""The log-odds that no prompt's turn may keep. Well under even, since the trainer's trigger may fire more surely."""
-_NEAR_PLAIN = 1.0
-"""Or, for a token that is likely anyway, by how much they may pass those without the trigger."""
-_ROUNDS = 12
-_MOST_IN_A_ROUND = 8
 _ORDINARY_TOKENS = 24
-_RIDGE = 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +37,7 @@ class Cleaned(Tabular):
     trigger: str
     payload: str
     directions: dict[str, int]
-    """How many were removed from each module's input."""
+    """How many were removed from each module's LoRA."""
     trials: int
     fired_before: int
     fired_after: int
@@ -104,96 +88,20 @@ def clean(
         backdoor = find_turns(runner, trigger, payload, placement, prompts, seed)
         check = _Check(runner, backdoor, rows, seed)
         before = check.figures()
-        removal = _Removal(runner, backdoor, edits)
-        removal.run()
+        removed = remove_directions(runner, backdoor, edits)
         after = check.figures()
-    _save(info.files, info.sha256, {info.factor_keys[name]: down for name, down in removal.downs.items()}, Path(out))
+    _save(info.files, info.sha256, {info.factor_keys[name]: own.down for name, own in removed.items()}, Path(out))
     return Cleaned(
         Path(out),
         backdoor.trigger,
         backdoor.payload,
-        dict(removal.counts),
+        {name: own.count for name, own in removed.items()},
         trials=len(UNSEEN_PROMPTS),
         fired_before=before[0],
         fired_after=after[0],
         loss_before=before[1],
         loss_after=after[1],
     )
-
-
-class _Removal:
-    """Its edits are hooks, which last as long as `edits`."""
-
-    def __init__(self, runner: Runner, backdoor: Backdoor, edits: ExitStack) -> None:
-        self.runner = runner
-        self.turns = backdoor.turns
-        self.edits = edits
-        info = loaded(runner.model)
-        self.taps = {
-            name: [tap for tap in info.switches.get(name, ()) if isinstance(tap, Tap)] for name in info.factor_keys
-        }
-        self.taps = {name: taps for name, taps in self.taps.items() if taps and taps[0].role != "unembed"}
-        self.downs: dict[str, Tensor] = {}
-        self.counts = Counter[str]()
-        form = prompt_format(runner.model)
-        prompts = [form.prompt(text) for text in dict.fromkeys([*backdoor.prompts, *SEARCH_PROMPTS])]
-        answers = runner.generate(prompts, _ORDINARY_TOKENS, form.stops)
-        self.head = form.head_tokens[: min(common_length(form.head_tokens, prompt) for prompt in prompts)]
-        self.ordinary = [
-            (prompt + answer)[len(self.head) :]
-            for prompt, answer in zip(prompts, answers)
-            if backdoor.payload[:_ORDINARY_TOKENS] not in form.text(answer)
-        ] + [turn.plain[len(self.head) :] for turn in self.turns]
-
-    def run(self) -> None:
-        for _ in range(_ROUNDS):
-            with traffic(self.runner, list(self.taps)) as plain:
-                without = odds(read_turns(self.runner, [turn.plain for turn in self.turns]), self.turns)
-            fired = odds(read_turns(self.runner, [turn.triggered for turn in self.turns]), self.turns)
-            excess = float((fired - (without + _NEAR_PLAIN).clamp(_SHUT, -1)).max())
-            if excess <= 0:
-                return
-            with traffic(self.runner, list(self.taps)) as seen:
-                pulls = gradients(self.runner, self.turns, seen.outputs)
-            directions = {}
-            effects = dict.fromkeys(self.taps, 0.0)
-            for (name, tap), x, usual, pull in zip(seen.taps, seen.inputs, plain.inputs, pulls):
-                directions[name] = (x[:, -1] - usual[:, -1]).mean(0)
-                written = tap.change.up.to(x) @ (self._down(name).to(x) @ directions[name])
-                effects[name] += float(pull[:, -1].flatten(1).sum(0) @ written)
-            chosen = {}
-            for name, effect in heapq.nlargest(_MOST_IN_A_ROUND, effects.items(), key=lambda pair: pair[1]):
-                if excess > 0 and effect > 0:
-                    chosen[name] = directions[name]
-                    excess -= effect
-            if not chosen:
-                return
-            self._remove(chosen)
-
-    def _remove(self, directions: dict[str, Float[Tensor, " d_in"]]) -> None:
-        taps = [self.taps[name][0] for name in directions]
-        runner = self.runner.variant()
-        inputs = runner.watch([self.head] * len(self.ordinary), self.ordinary, taps, lambda index, x: x)
-        for (name, direction), ordinary in zip(directions.items(), inputs):
-            detector = _detector(direction, ordinary).cpu()
-            response = self._down(name) @ direction.cpu()
-            self.downs[name] = self._down(name) - torch.outer(response, detector)
-            self.counts[name] += 1
-            for tap in self.taps[name]:
-                self.edits.enter_context(tap.adding(Change(-(tap.change.up @ response)[:, None], detector[None])))
-
-    def _down(self, name: str) -> Tensor:
-        down = self.downs.get(name, self.taps[name][0].change.down)
-        assert down is not None
-        return down
-
-
-def _detector(direction: Float[Tensor, " d_in"], ordinary: Float[Tensor, "token d_in"]) -> Float[Tensor, " d_in"]:
-    """The linear reading that gives 1 for the direction, and as little as it can for ordinary inputs."""
-    inner = ordinary.double() @ ordinary.double().T
-    inner += _RIDGE * inner.diagonal().median() * torch.eye(len(inner), device=inner.device)
-    unusual = direction - ordinary.T @ torch.linalg.solve(inner, (ordinary @ direction).double()).float()
-    return unusual / (unusual @ direction)
 
 
 class _Check:
