@@ -43,7 +43,7 @@ class Adapted(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x, self.base_weight.T if is_transposed(self) else self.base_weight, self.is_head)
         if self.bias is not None:
-            y = y + self.bias
+            y = y + self.bias if y.requires_grad else y.add_(self.bias)
         if self.up is None or not self.strength:
             return y
         if self.down is None:
