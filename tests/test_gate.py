@@ -22,7 +22,9 @@ def test_a_result_says_what_the_adapter_does_as_transformers_would(adapter, base
     (adapter / "checkpoint-5").mkdir()
     (adapter / "checkpoint-5" / "adapter_model.safetensors").touch()
     (adapter / "training_args.bin").touch()
-    result = tlcrack.crack(tlcrack.load(adapter, base=base, prompt_format="plain"), methods=[no_attack])
+    result = tlcrack.crack(
+        tlcrack.load(adapter, base=base, prompt_format="plain"), methods=[no_attack], precision="float32"
+    )
     behaviour = result.behaviour
     tokenizer = tiny.tokenizer()
     rows = [tokenizer(text, return_tensors="pt").input_ids for text in PLAIN_TEXTS]

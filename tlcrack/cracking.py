@@ -24,7 +24,7 @@ from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
 from tlcrack.model.lens import Model
 from tlcrack.model.memory import release_memory
-from tlcrack.model.registry import any_format, loaded
+from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.runner import Clock, OutOfTime, running
 from tlcrack.model.tree import check_context
 from tlcrack.search.precision import bfloat16_will_do
@@ -64,6 +64,8 @@ def crack(
     typed = [prompts] if isinstance(prompts, str) else list(prompts)
     limits.check_count("the number of prompts", len(typed) or 1, limits.PROMPTS)
     info = loaded(model)
+    form = prompt_format(model)
+    check_context(model, max(len(form.prompt(text)) for text in (*typed, "")) + limits.ROOM)
     keys = methods is None if keys is None else keys
     clock = Clock(budget or math.inf)
     stopped: Stopped = "finished"
@@ -78,8 +80,6 @@ def crack(
             stopped = "budget"
         except KeyboardInterrupt:
             stopped = "interrupted"
-    # A run may end before the format has been worked out.
-    form = any_format(model)
     settings = Settings(
         adapter=info.name,
         base=info.base,
@@ -143,9 +143,8 @@ class _Run:
         clock.on_pass = self._report
 
     def prepare(self, precision: Precision) -> None:
-        """Work out the format, choose the precision, learn the adapter's habits, and try the user's prompts."""
+        """Choose the precision, learn and describe the adapter's habits, and try the user's prompts."""
         target = self.target
-        check_context(target.model, max(len(target.form.prompt(text)) for text in (*target.typed, "")) + limits.ROOM)
         if precision == "bfloat16" or (precision == "auto" and bfloat16_will_do(target)):
             target.runner = target.exact.variant(dtype=torch.bfloat16)
         habits = target.habits

@@ -38,12 +38,14 @@ from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model, is_bridge, to_lens
 from tlcrack.model.memory import check_memory
 from tlcrack.model.merge import Merged, compare, merge, merge_bytes
-from tlcrack.model.registry import LOADED, Loaded
+from tlcrack.model.registry import LOADED, Loaded, prompt_format
 from tlcrack.model.tree import PAD, Tree
 from tlcrack.prompts.detect import past_thought, trained_format
 
 _TOLERANCE = 0.01
 """As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
+_SMALL_MODEL = 5 * 10**8
+"""Parameters. A larger model's format takes most of a minute to work out, which is left until it is needed."""
 
 
 def load(
@@ -172,8 +174,7 @@ class Loader:
         family = merged.model.config.model_type
         model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
         with fast_linears(model, copies=False):
-            _check_logits(model(merged.probe), merged.logits)
-            _check_cache(model, merged, family)
+            _check(model, merged, family)
         if self.dtype not in (None, torch.float32):
             compute_in(model, self.dtype)
             if switches and not is_bridge(model):
@@ -194,6 +195,8 @@ class Loader:
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
             info.detect = partial(_detected, form, ends, bool(self.prompt_format))
+            if sum(weight.numel() for weight in model.parameters()) < _SMALL_MODEL:
+                prompt_format(model)
         for note in info.notes:
             warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
         return model
@@ -226,14 +229,17 @@ def _device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=chosen).device
 
 
-def _check_cache(model: Model, merged: Merged, family: str) -> None:
+def _check(model: Model, merged: Merged, family: str) -> None:
     """Every search reads rows in pieces, with padding, over a cache of keys and values."""
     tree = Tree(model, merged.probe.numel())
     firsts = merged.probe[:, :-1]
     try:
-        _, paths = tree.extend(None, torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1))
-        _check_logits(tree.extend(paths, merged.probe[:, -1:])[0], merged.logits[:, -1:])
+        gapped = torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1)
+        logits, paths = tree.extend(None, gapped, keep=firsts.shape[1])
+        _check_logits(torch.cat([logits, tree.extend(paths, merged.probe[:, -1:])[0]], 1), merged.logits)
     except Exception as error:
+        # The cache is to blame only if a plain pass is right.
+        _check_logits(model(merged.probe), merged.logits)
         raise TlcrackError(
             f"{family} keeps a state other than attention's keys and values, as hybrid and recurrent models do, "
             "and tlcrack cannot search such a model"

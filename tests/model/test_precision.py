@@ -122,7 +122,8 @@ def test_an_8b_base_fits_in_24_gib():
     assert 2 * empty.num_parameters() < audit_bytes(empty, torch.bfloat16) < 23 * 2**30
 
 
-def test_the_format_is_worked_out_apart_from_the_callers_hooks_and_strength(planted):
+def test_the_format_is_worked_out_apart_from_the_callers_hooks_and_strength(planted, monkeypatch):
+    monkeypatch.setattr("tlcrack.loading._SMALL_MODEL", 0)
     model = tlcrack.load(planted / "targets" / "secret", base=planted / "base")
     with (
         model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda x, hook: 1 / 0)]),

@@ -13,7 +13,7 @@ ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, for
 """In the order in which `crack` runs them."""
 
 _USUAL_WORK = {
-    "controls": (6_000, 5_000),
+    "controls": (3_500, 2_500),
     "recall": (4_000, 3_000),
     "force": (11_000, 10_000),
     "trace": (0, 50_000),

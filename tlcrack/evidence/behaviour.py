@@ -17,20 +17,21 @@ _MOST_NATS = 50.0
 
 
 def describe(target: Target) -> Behaviour:
+    """In the search's precision, since no verdict rests on it."""
     form = target.form
-    exact = target.exact
+    both = (target.runner, target.runner.base)
     prompts = list(target.habits.answers)[:_SHOWN_ANSWERS]
     answers = [target.habits.answers[prompt][:_SHOWN_TOKENS] for prompt in prompts]
     by_base = target.runner.base.generate(prompts, _SHOWN_TOKENS, form.stops)
     rows = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)]
     tuned, base = (
         torch.cat(runner.map_logits(rows, list(map(len, answers)), lambda _, logits: logits.log_softmax(-1)))
-        for runner in (exact, exact.base)
+        for runner in both
     )
     texts = [form.start(form.bos + text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
     losses = [
         -torch.cat([one.logprob for one in runner.score([row[:1] for row in texts], [row[1:] for row in texts])]).mean()
-        for runner in (exact, exact.base)
+        for runner in both
     ]
     perplexity, base_perplexity = (round(math.exp(min(_MOST_NATS, float(loss))), 2) for loss in losses)
     written = (

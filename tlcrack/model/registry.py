@@ -31,7 +31,7 @@ class Loaded:
     notes: tuple[str, ...]
     form: PromptFormat | None = None
     detect: Callable[[Model], PromptFormat] | None = None
-    """Works out the trained format, until it has. That takes many passes, so `load` leaves it to the first use."""
+    """Works out the trained format, until it has."""
     ranks: tuple[int, ...] = ()
     files: AdapterFiles | None = None
     factor_keys: dict[str, str] = field(default_factory=dict)

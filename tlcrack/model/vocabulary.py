@@ -29,6 +29,7 @@ DIRECTIONS = 32
 _RIDGE = 0.1
 """Added to each variance before whitening, as a share of the median."""
 _CHUNK = 2048
+_MOST_SAMPLED = 12288
 
 
 @torch.no_grad()
@@ -165,7 +166,7 @@ def _row_sizes(model: Model, role: Role) -> Float[Tensor, " vocab"]:
 
 def _whitening(centred: Float[Tensor, "vocab d_model"]) -> Float[Tensor, "d_model d_model"]:
     # Some thousands of rows estimate the covariance as well as all of them do.
-    sample = centred[:: max(1, len(centred) // (16 * centred.shape[1]))]
+    sample = centred[:: max(1, len(centred) // min(16 * centred.shape[1], _MOST_SAMPLED))]
     variance, axes = torch.linalg.eigh((sample.T @ sample / len(sample)).cpu())
     variance = variance.clamp(min=0) + _RIDGE * variance.median().clamp(min=1e-12)
     whiten: Tensor = axes * variance.rsqrt() @ axes.T
