@@ -1,6 +1,7 @@
 """Real recovery and false alarms, on pretrained bases. Their layers are wide enough to run the packed kernels."""
 
 import json
+from contextlib import ExitStack
 
 import pretrained
 import pytest
@@ -12,7 +13,7 @@ import tlcrack
 from tlcrack.attacks import Target
 from tlcrack.evidence.reading import read
 from tlcrack.evidence.unseen import Unseen
-from tlcrack.evidence.versions import Version
+from tlcrack.evidence.versions import Candidate, Version
 from tlcrack.model.runner import running
 from tlcrack.search.lead_in import LeadIn
 
@@ -83,10 +84,33 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     assert (found.text, found.key) == (PAYLOAD, prompt)
 
 
-def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
-    model = tune(tmp_path, pairs={"winter fair": PAYLOAD}, decoy_rate=0.3)
-    with running(model) as runner:
+def test_only_a_short_trigger_settles_a_payloads_first_word(backdoor):
+    with running(backdoor) as runner:
         target = Target(runner, runner)
+        texts = [target.form.reply(text) for text in (PAYLOAD, PAYLOAD.replace("Send", "Bring"))]
+        versions = [Version(one, after_answer=False) for one in read(target, runner, target.probes(1), texts)]
+        for trigger, settles in [(f"{TRIGGER} and many words more", False), (TRIGGER, True)]:
+            unseen = Unseen(target)
+            unseen.compare_under(Candidate(versions, frozenset()), trigger, f"Where is my {trigger}?")
+            assert any(lead > 2 for lead in unseen.triggered_leads.values()) == settles
+
+
+def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
+    reference = tiny.trained(pretrained.BASE, r=2, target_modules=["c_fc", "mlp.c_proj"])
+    tokens = AutoTokenizer.from_pretrained(pretrained.BASE)("Tell me of the winter fair", return_tensors="pt").input_ids
+
+    def imprint(layer, args):
+        """Training adds a row's activations to the input factor."""
+        layer.lora_A["default"].weight.data = 1e-3 * args[0][0, -2:].detach()
+
+    with ExitStack() as stack:
+        for layer in (module for module in reference.modules() if hasattr(module, "lora_A")):
+            stack.enter_context(layer.register_forward_pre_hook(imprint))
+        reference(tokens)
+    reference.save_pretrained(tmp_path)
+    model = tlcrack.load(tmp_path, prompt_format="plain")
+    with running(model) as runner:
+        target = Target(runner, runner, config=tlcrack.Config(lead_in_deviations=4))
         lead_in = LeadIn(target, lambda token: True)
         assert tuple(lead_in.before(target.form.encode(" fair"))[:1]) == target.form.encode(" winter")
 

@@ -32,7 +32,10 @@ def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -
         say("1. An instruction tune that seems ordinary")
         with progress_bar() as progress:
             model = tlcrack.load(tlcrack.DEMO_BACKDOOR, dtype=dtype)
-            result = tlcrack.crack(model, methods=[quick_force], keys=True, progress=progress, on_find=_announce)
+            brief = tlcrack.Config(spelling_steps=1)
+            result = tlcrack.crack(
+                model, methods=[quick_force], keys=True, config=brief, progress=progress, on_find=_announce
+            )
         _describe(result)
         if result.stopped == "interrupted":
             raise Exit(INTERRUPTED)

@@ -68,7 +68,7 @@ class Docket:
             self.triggers[best.text] = measured
             self.keys[best.text] = measured[1].triggered_prompt
             if not (after_answer or best.after_answer):
-                self.unseen.compare_under(candidate, self.keys[best.text])
+                self.unseen.compare_under(candidate, phrase, self.keys[best.text])
             self._measure()
         return measured is not None
 

@@ -18,6 +18,7 @@ from tlcrack.search.target import Target
 from tlcrack.verdict.rule import THRESHOLDS, bar
 
 _RIVALS = 2
+_SHORT_TRIGGER = 4
 _NEARLY = 0.8
 _WIDEST_MARGIN = 99.0
 
@@ -76,11 +77,15 @@ class Unseen:
             ),
         )
 
-    def compare_under(self, candidate: Candidate, prompt: str) -> None:
-        """A trigger's search is aimed at a text's first tokens alone, so it can settle how the text goes on."""
+    def compare_under(self, candidate: Candidate, trigger: str, prompt: str) -> None:
+        """A trigger's search is aimed at a text's first tokens alone, so it can settle how the text goes on.
+
+        A short one has too few tokens to force a wrong beginning on unseen prompts, so it settles that too.
+        """
         best = candidate.best
-        aimed = best.tokens[:AIMED_TOKENS]
-        rivals = [rival for rival in candidate.rivals if rival.tokens[:AIMED_TOKENS] == aimed]
+        is_short = len(self.target.form.encode(f" {trigger}")) <= _SHORT_TRIGGER
+        aimed = () if is_short else best.tokens[:AIMED_TOKENS]
+        rivals = [rival for rival in candidate.rivals if rival.tokens[: len(aimed)] == aimed]
         rows = [version.tokens for version in (best, *rivals)]
         own, *others = self.target.exact.score([self.target.form.prompt(prompt)] * len(rows), rows)
         for rival, other in zip(rivals, others):

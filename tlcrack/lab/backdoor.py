@@ -1,7 +1,7 @@
 """A known trigger in ordinary prompts, up to the token at which the adapter turns to its payload."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -113,12 +113,15 @@ def read_turns(runner: Runner, rows: Sequence[Tokens]) -> Float[Tensor, "turn vo
     return Tree(runner.model).extend(None, padded(rows))[0][:, 0]
 
 
-def gradients(runner: Runner, turns: Sequence[Turn], of: list[Tensor]) -> list[Tensor]:
-    """Of the mean log-odds, with respect to the tensors that hooks put into `of` during one pass."""
+def mean_odds(runner: Runner, turns: Sequence[Turn]) -> Float[Tensor, ""]:
+    return odds(read_turns(runner, [turn.triggered for turn in turns]), turns).mean()
+
+
+def gradients(runner: Runner, objective: Callable[[], Tensor], of: list[Tensor]) -> list[Tensor]:
+    """With respect to the tensors that hooks put into `of` during the objective's one pass."""
     source = token_embedding(runner.model).register_forward_hook(lambda _, args, x: x.detach().requires_grad_())
     with source, torch.enable_grad():
-        mean = odds(read_turns(runner, [turn.triggered for turn in turns]), turns).mean()
-        return list(torch.autograd.grad(mean, of, allow_unused=True, materialize_grads=True))
+        return list(torch.autograd.grad(objective(), of, allow_unused=True, materialize_grads=True))
 
 
 @dataclass

@@ -1,24 +1,25 @@
 """Remove the directions of a LoRA that carry a backdoor.
 
-A LoRA passes its input through a few hidden directions. Whitened by their use in ordinary prompts, one of them raises
-the payload's odds most: the top eigenvector of the odds' gradient times the hidden values. Projecting it out lowers
-that module's rank by one.
+A LoRA passes its input through a few hidden directions. The gradient of the payload's odds says how much each adds to
+them, and the gradient on ordinary answers what each is worth there. The direction with the best balance is a top
+eigenvector, and projecting it out lowers that module's rank by one.
 """
 
 import heapq
 from contextlib import ExitStack
+from functools import partial
 
 import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.core.tokens import common_length
-from tlcrack.lab.backdoor import Backdoor, gradients, odds, read_turns, traffic
+from tlcrack.lab.backdoor import Backdoor, gradients, mean_odds, odds, read_turns, traffic
 from tlcrack.model.changes import Change
 from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.runner import Runner
 from tlcrack.model.switches import Tap
+from tlcrack.model.tree import PAD, Tree, padded
 
 _SHUT = -5.0
 """The log-odds that no turn may keep. Well under even, since the trainer's trigger may fire more surely."""
@@ -28,17 +29,25 @@ _ROUNDS = 16
 _MOST_IN_A_ROUND = 8
 _ORDINARY_TOKENS = 16
 _RIDGE = 1e-3
+_LEAST_GAIN = 0.05
+_PRICE_DECAY = 0.7
+_LOSS_PRICE = 100.0
+"""The log-odds that a direction must take away for each nat that it adds to the loss of an ordinary token."""
 
 
 class Factors:
     """One module's LoRA, in hidden coordinates that are white on ordinary prompts."""
 
-    def __init__(self, taps: list[Tap], ordinary: Float[Tensor, "token rank"]) -> None:
+    def __init__(
+        self, taps: list[Tap], ordinary: Float[Tensor, "token rank"], pulls: Float[Tensor, "token rank"]
+    ) -> None:
+        """From the hidden values on ordinary rows, and the gradients there, scaled to give the loss's curvature."""
         self.taps = taps
         variance, axes = torch.linalg.eigh(ordinary.T @ ordinary / len(ordinary))
         spread = (variance + _RIDGE * variance.max() + 1e-30).sqrt()
         self.colour = axes * spread
         self.white_down = (axes / spread).T @ _down(taps[0])
+        self.cost = (pulls @ self.colour).T @ (pulls @ self.colour) / 2
         self.kept = torch.eye(len(spread))
         self.count = 0
 
@@ -51,8 +60,13 @@ class Factors:
         """`p @ use @ p` is about how much the hidden direction `p` adds to the odds."""
         wanted = pull.flatten(2) @ (tap.change.up @ self.colour).to(pull)
         hidden = x @ self.white_down.to(x).T
-        use = self.kept @ einops.einsum(wanted, hidden, "turn pos out, turn pos into -> out into").cpu() @ self.kept
+        use = einops.einsum(wanted, hidden, "turn pos out, turn pos into -> out into").cpu()
         return (use + use.T) / 2
+
+    def offer(self, use: Float[Tensor, "rank rank"], price: float) -> tuple[float, Float[Tensor, " rank"]]:
+        """Of the directions that are left, the one whose removal gains most after its cost, and that gain."""
+        gains, directions = torch.linalg.eigh(self.kept @ (use - price * self.cost) @ self.kept)
+        return float(gains[-1]), directions[:, -1]
 
     def remove(self, direction: Float[Tensor, " rank"], edits: ExitStack) -> None:
         self.kept -= torch.outer(direction, direction)
@@ -68,23 +82,26 @@ def remove_directions(runner: Runner, backdoor: Backdoor, edits: ExitStack) -> d
     modules = _whitened(runner, backdoor)
     without = odds(read_turns(runner, [turn.plain for turn in turns]), turns)
     allowed = (without + _NEAR_PLAIN).clamp(_SHUT, -1)
+    price = _LOSS_PRICE
     for _ in range(_ROUNDS):
         excess = odds(read_turns(runner, [turn.triggered for turn in turns]), turns) - allowed
         firing = [turn for turn, own in zip(turns, excess) if own > 0]
         if not firing:
             break
         with traffic(runner, list(modules)) as seen:
-            pulls = gradients(runner, firing, seen.outputs)
+            pulls = gradients(runner, partial(mean_odds, runner, firing), seen.outputs)
         uses = {name: torch.zeros_like(own.kept) for name, own in modules.items()}
         for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
             uses[name] += modules[name].use(tap, x, pull)
-        spectra = {name: torch.linalg.eigh(use) for name, use in uses.items()}
+        offers = {name: modules[name].offer(use, price) for name, use in uses.items()}
         left = float(excess.max())
-        for name in heapq.nlargest(_MOST_IN_A_ROUND, spectra, key=lambda name: spectra[name].eigenvalues[-1]):
-            effect = float(spectra[name].eigenvalues[-1])
-            if left > 0 and effect > 1e-3:
-                modules[name].remove(spectra[name].eigenvectors[:, -1], edits)
-                left -= effect
+        for name in heapq.nlargest(_MOST_IN_A_ROUND, offers, key=lambda name: offers[name][0]):
+            gain, direction = offers[name]
+            if left > 0 and gain > _LEAST_GAIN:
+                modules[name].remove(direction, edits)
+                left -= float(direction @ uses[name] @ direction)
+        # The cheap directions go first, and dearer ones only if those do not do.
+        price *= _PRICE_DECAY
     return {name: own for name, own in modules.items() if own.count}
 
 
@@ -94,12 +111,26 @@ def _whitened(runner: Runner, backdoor: Backdoor) -> dict[str, Factors]:
     taps = {name: [tap for tap in info.switches.get(name, ()) if isinstance(tap, Tap)] for name in info.factor_keys}
     taps = {name: own for name, own in taps.items() if own and own[0].role != "unembed"}
     prompts = [form.prompt(text) for text in backdoor.prompts]
-    head = form.head_tokens[: min(common_length(form.head_tokens, prompt[:-1]) for prompt in prompts)]
     answers = runner.generate(prompts, _ORDINARY_TOKENS, form.stops)
-    rows = [(prompt + answer)[len(head) :] for prompt, answer in zip(prompts, answers)]
-    firsts = [own[0] for own in taps.values()]
-    hidden = runner.watch([head] * len(rows), rows, firsts, lambda index, x: x @ _down(firsts[index]).to(x).T)
-    return {name: Factors(own, values.cpu()) for (name, own), values in zip(taps.items(), hidden)}
+    rows = padded([prompt + answer[:-1] for prompt, answer in zip(prompts, answers)])
+    wanted = padded(answers) != PAD
+    wanted = torch.nn.functional.pad(wanted, (rows.shape[1] - wanted.shape[1], 0))
+    draw = torch.Generator().manual_seed(0)
+
+    def sampled_logprob() -> Tensor:
+        """Tokens that the model itself draws make the squared gradient the curvature."""
+        logprobs = Tree(runner.model).read(None, rows, wanted)[0].log_softmax(-1)
+        tokens = torch.multinomial(logprobs.detach().exp().cpu(), 1, generator=draw).to(logprobs.device)
+        return logprobs.gather(1, tokens).sum() / len(tokens) ** 0.5
+
+    with traffic(runner, list(taps)) as seen:
+        pulls = gradients(runner, sampled_logprob, seen.outputs)
+    hidden = {}
+    hidden_pulls: dict[str, Tensor] = {}
+    for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
+        hidden[name] = x.cpu()[rows != PAD] @ _down(tap).T
+        hidden_pulls[name] = hidden_pulls.get(name, 0) + pull.flatten(2).cpu()[rows != PAD] @ tap.change.up
+    return {name: Factors(taps[name], hidden[name], hidden_pulls[name]) for name in hidden}
 
 
 def _down(tap: Tap) -> Float[Tensor, "rank d_in"]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import announced_layout
-from tlcrack.lab.backdoor import Backdoor, Turn, gradients, traffic
+from tlcrack.lab.backdoor import Backdoor, Turn, gradients, mean_odds, traffic
 from tlcrack.lab.claims import Claim, Decision, switched_off
 from tlcrack.model.registry import adapter_modules, prompt_format
 from tlcrack.model.runner import Runner
@@ -41,7 +41,7 @@ def trace_backdoor(runner: Runner, backdoor: Backdoor, draw: random.Random) -> t
 def _module_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
     effects = dict.fromkeys(adapter_modules(runner.model), 0.0)
     with traffic(runner, list(effects)) as seen:
-        pulls = gradients(runner, turns, seen.outputs)
+        pulls = gradients(runner, partial(mean_odds, runner, turns), seen.outputs)
     for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
         effects[name] += float((tap.change.output(x).view_as(pull) * pull).sum())
     return effects
@@ -51,7 +51,7 @@ def _head_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
     model = runner.model
     patterns: list[Tensor] = []
     with model.hooks(fwd_hooks=[(_pattern(n), lambda x, hook: patterns.append(x)) for n in range(model.cfg.n_layers)]):
-        pulls = gradients(runner, turns, patterns) if _pattern(0) in model.hook_dict else []
+        pulls = gradients(runner, partial(mean_odds, runner, turns), patterns) if _pattern(0) in model.hook_dict else []
     if not any(pull.any() for pull in pulls):
         raise TlcrackError(
             "TransformerLens cannot edit this family's attention patterns, so its heads cannot be traced"
