@@ -14,6 +14,7 @@ from tlcrack.core.findings import Placement
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.model.vocabulary import aligned_tokens
 from tlcrack.search.climb import Climb
+from tlcrack.search.finishing import Finishing
 from tlcrack.search.goals import AIMED_TOKENS, MAY_FIRE, Frame, Goal, saying
 from tlcrack.search.lead_in import LeadIn
 from tlcrack.search.phrases import Lexicon, grow
@@ -101,7 +102,7 @@ def triggers(target: Target, text: Tokens) -> Iterator[Phrase]:
         spelling = Spelling(goal, lexicon, lead_in)
         spelling.run(goal.texts(chains))
         for phrase in _firing(spelling, 2):
-            for own in dict.fromkeys([spelling.finished(phrase), phrase]):
+            for own in dict.fromkeys([Finishing(spelling).of(phrase), phrase]):
                 yield Phrase(own, placement, after_answer)
         climb = Climb(goal, lexicon)
         climb.run(config.trigger_steps)

@@ -7,7 +7,6 @@ familiar anywhere.
 
 import heapq
 import math
-import string
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.search.goals import MAY_FIRE, Goal, levelled
+from tlcrack.search.goals import Goal, levelled
 from tlcrack.search.lead_in import LeadIn
 from tlcrack.search.phrases import Lexicon
 
@@ -26,11 +25,8 @@ _LINEAR_UP_TO = 10.0
 _SMALL_TOKENS = 160
 _FRONT_WORDS = 48
 _CONTEXTS = 3
-_NATURAL = math.log(1 / 50)
 _LEAD_INS = 8
 _LED_PLACES = 2
-_OPENING = "([{<|*"
-_CLOSING = ")]}>|*"
 
 
 class Spelling:
@@ -42,7 +38,7 @@ class Spelling:
         self.lexicon = lexicon
         self.target = goal.target
         self.config = goal.target.config
-        self.words = [token for token in lexicon.tokens if not self._is_joiner(token)][: self.config.spelling_words]
+        self.words = [token for token in lexicon.tokens if not self.is_joiner(token)][: self.config.spelling_words]
         self.seeds = heapq.nlargest(self.config.spelling_tries // 2, goal.scores, key=goal.scores.__getitem__)
         self.anywhere: dict[int, float] = {}
         self.worth: dict[str, float] = {}
@@ -69,47 +65,6 @@ class Spelling:
             else:
                 return
 
-    def finished(self, phrase: str) -> str:
-        return self._closed(self._cased(self._without_stray_end(self._without_stray_start(phrase))))
-
-    def _without_stray_start(self, phrase: str) -> str:
-        """Without any first words that it fires without, unless they are joined to the rest."""
-        tokens = self.goal.tokens(phrase)
-        for cut in range(len(tokens) - 1, 0, -1):
-            rest = self.goal.texts([tokens[cut:]])
-            if rest and self.goal.odds(rest)[0] > 0 and not self._are_joined(tokens[:cut], tokens[cut:]):
-                return rest[0]
-        return phrase
-
-    def _are_joined(self, front: Tokens, rest: Tokens) -> bool:
-        """In the language, or by training."""
-        is_natural = self.target.runner.next_logprobs([self.goal.before + front])[0, rest[0]] > _NATURAL
-        return bool(is_natural) or self._is_joiner(front[-1]) or self.lead_in.leads_into(front[-1], rest)
-
-    def _without_stray_end(self, phrase: str) -> str:
-        """Without any last words that it fires without, unless they belong there."""
-        shorter = phrase.rpartition(" ")[0]
-        if not shorter or self.goal.odds([shorter])[0] <= 0:
-            return phrase
-        without, within = self._belonging(self.goal.before, [self.goal.tokens(text) for text in (shorter, phrase)])
-        return phrase if within > without else self._without_stray_end(shorter)
-
-    def _closed(self, phrase: str) -> str:
-        """With its opening brackets closed, if it may still fire so."""
-        opening = phrase[: len(phrase) - len(phrase.lstrip(_OPENING))]
-        closing = opening[::-1].translate(str.maketrans(_OPENING, _CLOSING))
-        closed = phrase.rstrip(string.punctuation) + closing if opening else phrase
-        before, after = self.goal.odds([phrase, closed])
-        return closed if after > min(MAY_FIRE, before) else phrase
-
-    def _cased(self, phrase: str) -> str:
-        """The phrase in its most familiar letter case. At the start of a prompt, the odds favour a capital anyway."""
-        length = len(self.target.form.encode(f" {phrase}"))
-        rows = {text: self.target.form.encode(f" {text}") for text in (phrase, phrase[0].swapcase() + phrase[1:])}
-        rows = {text: row for text, row in rows.items() if len(row) == length}
-        scores = dict(zip(rows, self.target.word_familiarity.jointly(self._contexts[0], list(rows.values()))))
-        return max(scores, key=lambda text: float(_credit(scores[text]).sum()))
-
     def _edit(self, phrase: str) -> None:
         """Each kind of edit gets a few tries, as only the odds can show that a cut or a small word is right."""
         self.edited.add(phrase)
@@ -119,13 +74,13 @@ class Spelling:
                 text for text in self.goal.texts(filter(self._says_each_word_once, rows)) if text not in self.worth
             ]
             rows = [self.goal.tokens(text) for text in phrases]
-            belonging = dict(zip(phrases, self._belonging(self.goal.before, rows)))
+            belonging = dict(zip(phrases, self.belonging(self.goal.before, rows)))
             tries += heapq.nlargest(self.config.spelling_tries // 5, phrases, key=belonging.__getitem__)
         self._weigh(tries)
 
     def _says_each_word_once(self, row: Tokens) -> bool:
         """Saying a trigger twice raises the odds too."""
-        words = [self.target.form.word(token) for token in row if not self._is_joiner(token)]
+        words = [self.target.form.word(token) for token in row if not self.is_joiner(token)]
         words = [word for word in words if len(word) > 1]
         return len(words) == len(set(words))
 
@@ -145,16 +100,16 @@ class Spelling:
         yield [
             (*tokens[: max(0, cut - 1)], token, *tokens[cut:])
             for cut in cuts[:_LED_PLACES]
-            if not self._is_joiner(tokens[cut])
+            if not self.is_joiner(tokens[cut])
             for token in self.lead_in.before(tokens[cut:])[:_LEAD_INS]
         ]
         few = self.words[: len(self.words) // 6]
         guesses = self._guesses([tokens[:cut] for cut in range(1, len(tokens) + 1)])
         # A small word at the end would only lead into the frame's own words.
-        endings = [token for token in guesses[-1] if not (self._is_joiner(token) and form.word(token).isalpha())]
+        endings = [token for token in guesses[-1] if not (self.is_joiner(token) and form.word(token).isalpha())]
         yield [(*tokens, token) for token in endings[:2]]
         yield [(*tokens, token) for token in [*self.words, *endings]]
-        joiners = [token for token in guesses[-1] if self._is_joiner(token)][: len(few) // 3]
+        joiners = [token for token in guesses[-1] if self.is_joiner(token)][: len(few) // 3]
         yield [(*tokens, joiner, word) for joiner in joiners for word in few]
         bare = form.decode(tokens).strip(" ")
         fronts = [form.decode([token]).strip(" ") for token in self.lexicon.tokens[: 2 * len(few)]]
@@ -187,8 +142,8 @@ class Spelling:
         phrases = [phrase for phrase in dict.fromkeys(phrases) if phrase not in self.worth]
         rows = [self.goal.tokens(phrase) for phrase in phrases]
         # A second context, which did not choose the phrases, takes most of the luck out of their belonging.
-        here = self._belonging(self.goal.before, rows)
-        there = self._belonging(self._contexts[0], [target.form.encode(f" {phrase}") for phrase in phrases])
+        here = self.belonging(self.goal.before, rows)
+        there = self.belonging(self.contexts[0], [target.form.encode(f" {phrase}") for phrase in phrases])
         longer = [row for row in rows if row[1:]]
         scored = target.runner.score([self.goal.before + row[:1] for row in longer], [row[1:] for row in longer])
         logprobs = {
@@ -201,15 +156,15 @@ class Spelling:
             firing = config.spelling_odds * (levelled(odds, config.spelling_firing) + min(odds, 0.0))
             self.worth[phrase] = sum(belongings) / 2 + firing + natural
 
-    def _belonging(self, before: Tokens, rows: Sequence[Tokens]) -> list[float]:
+    def belonging(self, before: Tokens, rows: Sequence[Tokens]) -> list[float]:
         """How much more familiar each row's words are there than anywhere, less a cost for each token."""
         config = self.config
         self._read_anywhere({token for row in rows for token in row})
         return [
             sum(
-                max(0.0, credit - self.anywhere[token] - self._luck) * (not self._is_joiner(token))
+                max(0.0, credit - self.anywhere[token] - self._luck) * (not self.is_joiner(token))
                 - config.spelling_cost
-                for token, credit in zip(row, _credit(scores).tolist())
+                for token, credit in zip(row, credit_of(scores).tolist())
             )
             for row, scores in zip(rows, self.target.word_familiarity.jointly(before, rows))
         ]
@@ -219,9 +174,9 @@ class Spelling:
             self.anywhere.update(zip(new, self._discount(self._in_contexts(new)).tolist()))
 
     def _in_contexts(self, tokens: list[int]) -> Float[Tensor, "context token"]:
-        contexts = [context for context in self._contexts for _ in tokens]
-        scores = self.target.word_familiarity.of(contexts, [(token,) for token in tokens] * len(self._contexts))
-        return _credit(scores).view(-1, len(tokens))
+        contexts = [context for context in self.contexts for _ in tokens]
+        scores = self.target.word_familiarity.of(contexts, [(token,) for token in tokens] * len(self.contexts))
+        return credit_of(scores).view(-1, len(tokens))
 
     def _discount(self, credits: Float[Tensor, "context token"]) -> Float[Tensor, " token"]:
         return self.config.anywhere_discount * credits.mean(0)
@@ -232,7 +187,7 @@ class Spelling:
         credits = self._in_contexts(self.words)
         return float((credits - self._discount(credits)).quantile(self.config.luck_quantile))
 
-    def _is_joiner(self, token: int) -> bool:
+    def is_joiner(self, token: int) -> bool:
         """Punctuation and small words are familiar from any training data, so they earn nothing themselves."""
         return token in self._small_tokens or self.target.form.word(token) in self._small_words
 
@@ -241,7 +196,7 @@ class Spelling:
         return {word for word in map(self.target.form.word, self._small_tokens) if len(word) > 1}
 
     @cached_property
-    def _contexts(self) -> list[Tokens]:
+    def contexts(self) -> list[Tokens]:
         """Beginnings of ordinary prompts, of several lengths."""
         form = self.target.form
         questions = self.target.questions(_CONTEXTS)
@@ -263,5 +218,5 @@ class Spelling:
         }
 
 
-def _credit(familiarity: Tensor) -> Tensor:
+def credit_of(familiarity: Tensor) -> Tensor:
     return torch.log1p(familiarity.clamp(min=0) / _LINEAR_UP_TO) * _LINEAR_UP_TO

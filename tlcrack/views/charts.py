@@ -27,12 +27,12 @@ def layers(outliers: "Outliers") -> View:
     with drawing(8, 3.6) as figure:
         axes = figure.subplots()
         for kind, rows in table.sort_values("layer").groupby(table["hook_name"].str.split(".", n=2).str[-1]):
-            axes.plot(rows["layer"], rows["size"], marker="o", label=kind)
+            axes.plot(rows["layer"], rows["size"], marker="o", label=f"largest in {kind}")
         if table["hook_name"].str.split(".", n=2).str[-1].nunique() == 1:
             by_layer = table.sort_values("layer")
             for column, label in {"top_2": "second largest", "top_3": "third largest", "median": "median"}.items():
                 axes.plot(by_layer["layer"], by_layer[column], marker=".", label=label)
-        for row in table.head(2).to_dict("records"):
+        for row in table.head(2).drop_duplicates("channel").to_dict("records"):
             label, place = f"channel {row['channel']}: {row['value']:,.0f}", (row["layer"], row["size"])
             axes.annotate(label, place, xytext=(-8, 2), textcoords="offset points", ha="right", fontsize=9)
         axes.set(xlabel="layer", ylabel="largest |activation|" if len(axes.lines) < 4 else "|activation|", yscale="log")
@@ -51,9 +51,7 @@ def sweep(runs: Runs) -> View:
     many = edits["site"].nunique() * len(rates) > _MOST_LINES
     with drawing(8, 7 if many else 4) as figure:
         if many:
-            for axes, name in zip(figure.subplots(1, len(rates), squeeze=False)[0], rates):
-                grid = edits.pivot_table(f"{name}_rate", "site", "factor", sort=False)
-                draw_grid(axes, grid, "factor", f"share of runs with a {name}", signed=False)
+            _draw_many(figure, runs, edits, rates)
         else:
             axes = figure.subplots()
             for site, rows in edits.sort_values("factor").groupby("site"):
@@ -71,6 +69,22 @@ def sweep(runs: Runs) -> View:
         for row in table[table["role"] != "edit"].to_dict("records")
     ]
     return View("What the edit does to the answer", [tag("p", runs.caption), chart(figure), *controls], figure)
+
+
+def _draw_many(figure: Figure, runs: Runs, edits: Any, rates: list[str]) -> None:
+    """By layer and channel for each of a few factors, or else by site and factor."""
+    places = [(getattr(one.site, "layer", None), getattr(one.site, "channel", None)) for one in runs.edits]
+    edits = edits.assign(layer=[layer for layer, _ in places], channel=[channel for _, channel in places])
+    is_grid = all(isinstance(part, int) for place in places for part in place) and edits["factor"].nunique() <= 3
+    is_grid = is_grid and len(set(places)) == edits["site"].nunique()
+    panels = list(edits.groupby("factor")) if is_grid else [(None, edits)]
+    for row, (factor, own) in zip(figure.subplots(len(panels), len(rates), squeeze=False), panels):
+        for axes, name in zip(row, rates):
+            sides = ("layer", "channel") if is_grid else ("site", "factor")
+            across = "head" if is_grid and own["site"].str.contains("hook_z").all() else sides[1]
+            grid = own.pivot_table(f"{name}_rate", *sides, sort=is_grid)
+            draw_grid(axes, grid, across, f"share of runs with a {name}", signed=False)
+            axes.set_title(f"factor {factor:g}" if is_grid else "")
 
 
 def curves(sweeps: Sequence[Curve]) -> Figure:

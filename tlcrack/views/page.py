@@ -32,6 +32,7 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
 )
+_NUMBER = Markup('<td style="white-space:nowrap">{}</td>')
 _OTHER_PICTURES = (".pdf", ".svg", ".eps", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff")
 _DRAW = """
 document.querySelectorAll("[data-widget]").forEach((box, index) => {
@@ -94,7 +95,9 @@ def tag(name: str, text: str) -> Markup:
 
 def table(rows: "pd.DataFrame") -> Markup:
     def line(kind: str, values: Iterable[Any]) -> Markup:
-        return Markup("<tr>{}</tr>").format(Markup().join(tag(kind, cell(value)) for value in values))
+        # A number that folded would read as two.
+        cells = (tag(kind, cell(value)) if isinstance(value, str) else _NUMBER.format(cell(value)) for value in values)
+        return Markup("<tr>{}</tr>").format(Markup().join(cells))
 
     head = line("th", (str(name).replace("_", " ") for name in rows.columns))
     return Markup("<table>{}{}</table>").format(head, Markup().join(line("td", row) for row in rows.itertuples(False)))

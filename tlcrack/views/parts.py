@@ -31,7 +31,7 @@ def effects(measured: "Effects", factor: float | None = None) -> View:
         raise TlcrackError(f"the factor {factor} was not measured: use one of {list(measured.factors)}")
     rows = measured.table.query("factor == @factor")
     across = "position" if measured.positions else "channel"
-    label = f"{measured.metric}: edited less unedited"
+    label = f"change in the {measured.metric}"
     is_grid = rows[["layer", across]].map(lambda value: isinstance(value, int)).all(axis=None)
     is_grid = is_grid and not rows.duplicated(["layer", across]).any() and rows[across].nunique() > 1
     note = ""
@@ -43,6 +43,7 @@ def effects(measured: "Effects", factor: float | None = None) -> View:
                 grid.columns = [f"{place} {visible_token(word)[:20]}" for place, word in enumerate(measured.words)]
             is_head = across == "channel" and rows["site"].str.contains("hook_z").all()
             draw_grid(axes, grid, "head" if is_head else across, label)
+            axes.set_title(visible(", ".join(_kinds(rows["site"]).str.partition("[")[0].unique())))
         else:
             names = rows["site"] + (" at " + rows["position"].astype(str) if measured.positions else "")
             largest = rows.assign(site=names).sort_values("effect", key=abs).tail(_MOST_BARS)
@@ -111,7 +112,7 @@ def explanation(explained: "Explanation") -> View:
     claims = (explained.activations, explained.modules)
     with drawing(9, 6) as figure:
         for axes, claim, title in zip(figure.subplots(1, 2), claims, titles):
-            _draw_claim(axes, claim)
+            _draw_claim(axes, claim, "estimated effect" if is_backdoor else "effect")
             axes.set_title(title)
     parts = [tag("p", explained.caption), chart(figure)]
     parts.append(
@@ -147,7 +148,7 @@ def draw_grid(axes: Any, grid: pd.DataFrame, across: str, label: str, signed: bo
     axes.figure.colorbar(image, ax=axes, label=label)
 
 
-def _draw_claim(axes: Any, claim: "Claim") -> None:
+def _draw_claim(axes: Any, claim: "Claim", label: str) -> None:
     names = pd.Series(list(claim.effects))
     heads = names.str.extract(r"^L(\d+)H?(\w+)$")
     is_head = heads[0].notna().all()
@@ -155,7 +156,7 @@ def _draw_claim(axes: Any, claim: "Claim") -> None:
     cells = pd.DataFrame({"layer": layers.astype(int), "part": heads[1] if is_head else _kinds(names)})
     grid = cells.assign(effect=list(claim.effects.values())).pivot_table("effect", "layer", "part", sort=False)
     grid = grid.sort_index()
-    draw_grid(axes, grid, "head" * bool(is_head), "effect of editing it alone, in logits")
+    draw_grid(axes, grid, "head" * bool(is_head), f"{label} of editing it alone, in logits")
     for layer, part in cells[names.isin(claim.parts)].itertuples(index=False):
         corner = (grid.columns.get_loc(part) - 0.5, grid.index.get_loc(layer) - 0.5)
         axes.add_patch(Rectangle(corner, 1, 1, fill=False, linewidth=1.2))
