@@ -165,3 +165,13 @@ def test_an_untracked_hook_fails_loudly_where_it_cannot_know_its_positions(forei
         run(foreign, first, tokens=tokens, attention_mask=mask)
     with pytest.raises(TlcrackError, match="prompt_length"):
         run(foreign, hooks.zero(SITE, positions="generated"))
+
+
+def test_texts_of_different_lengths_are_padded_with_no_mask_and_still_keep_their_positions(model):
+    texts = [f"a{tiny.EOS}", f"bcde{tiny.EOS}"]
+    cache = model.run_with_cache(texts)[1]
+    values = cache[SITE.hook_name][..., 3]
+    last = seen(model, SITE, hooks.add(SITE, 1, positions="last"), tokens=texts)[..., 3] - values
+    assert last.argmax(1).tolist() == [1, 4]
+    mean = torch.cat([values[0, :2], values[1]]).mean()
+    torch.testing.assert_close(seen(model, SITE, hooks.mean_ablate(SITE, cache))[0, 0, 3], mean)

@@ -9,6 +9,7 @@ the batch. Every function takes `positions`, and `prompt_length` for a pass over
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, TypedDict, Unpack
@@ -18,7 +19,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.positions import Layout, Positions, check_positions
+from tlcrack.core.positions import Layout, Positions, before_padding, check_positions
 from tlcrack.core.sites import Direction, Place, Site, SiteLike, one_site
 from tlcrack.core.tracking import current_layout, tracking
 
@@ -28,6 +29,7 @@ Hook = tuple[str, Callable[..., Any]]
 Amount = float | Sequence[float] | Tensor
 
 _MASKED_SCORE = -1e4
+_SAME_TOKEN = 0.99999
 
 
 class Where(TypedDict, total=False):
@@ -217,11 +219,17 @@ def _from(site: Place, source: Any) -> Tensor:
 
 
 def _real_tokens(source: Any, values: Tensor) -> Bool[Tensor, "batch pos"]:
-    """Padding is masked even from itself."""
-    name = "blocks.0.attn.hook_attn_scores"
-    if not isinstance(source, Tensor) and name in source.keys():  # noqa: SIM118
-        return (source[name].diagonal(dim1=-2, dim2=-1) > _MASKED_SCORE).any(1).to(values.device)
-    return torch.ones(values.shape[:2], dtype=torch.bool, device=values.device)
+    """From a cache: masked padding is hidden even from itself, and any other has the pad token's embedding."""
+    real = torch.ones(values.shape[:2], dtype=torch.bool, device=values.device)
+    if isinstance(source, Tensor):
+        return real
+    with suppress(KeyError):
+        real &= (source["blocks.0.attn.hook_attn_scores"].diagonal(dim1=-2, dim2=-1) > _MASKED_SCORE).any(1).to(real)
+    with suppress(KeyError, AttributeError):
+        if real.all() and (pad := source.model.tokenizer.pad_token_id) is not None:
+            likeness = torch.cosine_similarity(source["hook_embed"].float(), source.model.W_E[pad].float(), -1)
+            real &= before_padding(likeness > _SAME_TOKEN).to(real)
+    return real
 
 
 def _rows(values: Tensor, x: Tensor, layout: Layout) -> Tensor:

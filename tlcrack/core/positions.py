@@ -69,6 +69,15 @@ class Layout:
 _ANNOUNCED: ContextVar[Layout | None] = ContextVar("layout", default=None)
 
 
+def before_padding(is_pad: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+    """The real tokens of rows that TransformerLens padded on the right, for which it makes no mask.
+
+    The pad token is often the end token too, so as many as end every row are real.
+    """
+    trailing = is_pad.flip(1).cumprod(1).sum(1, keepdim=True)
+    return torch.arange(is_pad.shape[1], device=is_pad.device) < is_pad.shape[1] - trailing + trailing.min()
+
+
 def check_positions(positions: Positions) -> None:
     if isinstance(positions, str):
         if positions not in get_args(Named):

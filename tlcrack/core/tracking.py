@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.positions import Layout, Positions, announced_layout
+from tlcrack.core.positions import Layout, Positions, announced_layout, before_padding
 
 _TRACKER = "tlcrack_tracker"
 _ADVICE = "run it inside `with tlcrack.hooks.tracking(model):`"
@@ -19,7 +19,9 @@ _ADVICE = "run it inside `with tlcrack.hooks.tracking(model):`"
 class _Tracker:
     """The last pass's padding and cached tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, pad: int | None) -> None:
+        self.pad = pad
+        self.tokens: Tensor | None = None
         self.mask: Tensor | None = None
         self.cached = 0
         self.is_generating = False
@@ -27,6 +29,7 @@ class _Tracker:
 
     def before_bridge(self, module: Any, args: Any, options: dict[str, Any]) -> None:
         cache = options.get("past_key_values")
+        self.tokens = args[0] if args else options.get("input_ids")
         self.mask = options.get("attention_mask")
         self.cached = 0 if cache is None else cache.get_seq_length()
 
@@ -37,6 +40,7 @@ class _Tracker:
 
     def before_embedding(self, module: Any, args: Any) -> None:
         """A HookedTransformer shows its mask only to its blocks."""
+        self.tokens = args[0]
         self.cached = -1
 
     def generate(self, generate: Any, *args: Any, **options: Any) -> Any:
@@ -50,6 +54,8 @@ class _Tracker:
     def layout(self, batch: int, width: int) -> Layout:
         total = self.cached + width
         mask = torch.ones(batch, total) if self.mask is None else self.mask
+        if self.mask is None and self.pad is not None and self.tokens is not None and self.tokens.shape == mask.shape:
+            mask = mask if self.is_generating else before_padding(self.tokens == self.pad)
         if mask.shape != (batch, total):
             raise TlcrackError(f"a hook cannot tell positions from a mask of {list(mask.shape)}: give [batch, pos]")
         if self.is_generating:
@@ -72,7 +78,7 @@ def tracking(model: Any) -> Iterator[None]:
 
 def track(model: Any) -> ExitStack:
     """Start tracking. Closing the stack ends it."""
-    tracker = _Tracker()
+    tracker = _Tracker(getattr(model.tokenizer, "pad_token_id", None))
     stack = ExitStack()
     if hasattr(model, "original_model"):
         stack.enter_context(model.original_model.register_forward_pre_hook(tracker.before_bridge, with_kwargs=True))

@@ -148,6 +148,12 @@ class _Unread(Tensor):
     def data(self, value: Tensor) -> None:
         self.layer.__setattr__("weight", value)
 
+    def tolist(self) -> Any:
+        return self.data.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.data.numpy(force=force)
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:  # type: ignore[override]
         if function._schema.is_mutable and isinstance(args[0], cls):
