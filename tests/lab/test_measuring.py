@@ -35,6 +35,15 @@ def test_any_metric_over_heads_and_factors(model, name):
     assert effects.table.loc[9, ["layer", "channel", "factor"]].tolist() == [1, 0, 2]
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_the_shortcuts_hold_in_other_families(tmp_path, family):
+    model = tlcrack.load(tiny.save_base(tmp_path, family))
+    sites = [*Site.heads(model), Site.neuron(1, 2)]
+    for own in (sites[:-1], sites):
+        effects = tlcrack.measure(model, own, prompts=tiny.TOKENS, metric=METRICS["last"])
+        assert_close(effects.values, loop(model, [[hooks.zero(site)] for site in own]))
+
+
 def test_every_kind_of_intervention_in_one_call(model, base):
     def own(x, hook):
         x[:, 2] *= -1

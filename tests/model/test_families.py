@@ -46,6 +46,11 @@ def assert_works(model, reference, base):
     for text, answer in zip(texts, runs.edits[0].answers, strict=True):
         row = torch.tensor([tlcrack.prompt_format(model).prompt(text) + answer])
         assert tuple(reference(input_ids=row).logits[0, -len(answer) - 1 : -1].argmax(-1).tolist()) == answer
+    heads = [tlcrack.Site.head(layer, 1) for layer in (0, 1)]
+    if heads[0].hook_name in model.hook_dict:
+        effects = tlcrack.measure(model, heads, prompts=tiny.TOKENS, metric=lambda logits, tokens: logits[:, -1, 3])
+        looped = [model.run_with_hooks(tiny.TOKENS, fwd_hooks=[tlcrack.hooks.zero(head)])[:, -1, 3] for head in heads]
+        torch.testing.assert_close(effects.by_prompt[:, 0], torch.stack(looped), atol=1e-4, rtol=0)
     assert (tlcrack.inspect(model).modules["size"] > 0).all()
     assert tlcrack.crack(model, methods=["force"]).coverage.finished == ("force",)
 

@@ -27,6 +27,7 @@ from tlcrack.model.exclusive import exclusive
 from tlcrack.model.generate import in_batches
 from tlcrack.model.kernels import fast_linears
 from tlcrack.model.lens import Model
+from tlcrack.model.shortcuts import fused_activations, last_mlp_only_at
 from tlcrack.model.tree import Tree, device_of, padded
 
 _LOGIT_BYTES = 2**30
@@ -125,7 +126,7 @@ def measure(
                 progress("measure", (batch.start + len(batch) * (len(values) - 1) / len(arms)) / len(rows))
         return torch.stack([values[number] for number in sorted(values)])
 
-    with exclusive(model), torch.no_grad(), fast_linears(model):
+    with exclusive(model), torch.no_grad(), fast_linears(model), fused_activations(model):
         baseline, *values = torch.cat(list(in_batches(run, len(rows), size)), 1)
     return Effects(
         sites=tuple(site for site, _ in placed),
@@ -168,8 +169,14 @@ class _Job:
         numbers = torch.cat([row_number(number, 0) + self.rows for number in arms])
         layer = min(arm.lowest_layer for arm in arms.values())
         copies = torch.arange(len(self.rows)).repeat(count)
-        with applied(self.model, arms), self.tree.scratch(), self.tree.starting_at(layer, self.outputs, copies):
-            logits = self.tree.read(None, self.tokens[copies], self.wanted[copies], row=numbers)[0]
+        wanted = self.wanted[copies]
+        with (
+            applied(self.model, arms),
+            self.tree.scratch(),
+            self.tree.starting_at(layer, self.outputs, copies),
+            last_mlp_only_at(self.model, wanted),
+        ):
+            logits = self.tree.read(None, self.tokens[copies], wanted, row=numbers)[0]
         values = {}
         for number, own in zip(arms, logits.chunk(count)):
             self.logits[self.wanted] = own
