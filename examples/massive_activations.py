@@ -10,7 +10,7 @@ texts = ["Summer is warm, and winter is cold, so most people travel in July.", "
 reference = ["My brother plays the piano.", "Water boils at a lower heat.", "We walked home after dark."]
 
 name = "blocks.2.hook_resid_post"
-massive = tlcrack.find_outliers(model, reference, hook_names=name, criterion="massive")
+massive = tlcrack.find_outliers(model, reference, hook_names=name, top=3)
 cache = model.run_with_cache(model.to_tokens(reference))[1]
 edits = [hooks.zero(massive, positions="first"), hooks.mean_ablate(massive, cache, positions="first")]
 
