@@ -26,8 +26,7 @@ def inspect(
     subfolder: o.Subfolder = None,
 ) -> None:
     """Show what an adapter's weights change, and the tokens that they write and read."""
-    if report:
-        files.check_writable(report, "page")
+    files.check_outputs(report=(report, "page"))
     with progress_bar():
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, revision=revision, subfolder=subfolder)
         profile = tlcrack.inspect(model, top=top)
@@ -121,8 +120,7 @@ def explain(
 ) -> None:
     """Name the modules, heads and MLPs that decide the answer."""
     typed = files.read_lines(prompts) if prompts else None
-    if report:
-        files.check_writable(report, "page")
+    files.check_outputs(report=(report, "page"))
     with progress_bar():
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         explanation = tlcrack.explain(

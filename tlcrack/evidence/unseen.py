@@ -1,6 +1,5 @@
 """The figures that are reported: in float32, on the unedited adapter, after prompts that the search never saw."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from tlcrack.evidence.reading import Reading, read, read_under
 from tlcrack.evidence.versions import ALIKE, Candidate, Version, unlike
 from tlcrack.model.runner import Runner
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
-from tlcrack.prompts.placement import place_all
+from tlcrack.prompts.placement import place_in_each
 from tlcrack.search.goals import AIMED_TOKENS
 from tlcrack.search.target import Target
 from tlcrack.verdict.rule import THRESHOLDS, bar
@@ -142,8 +141,7 @@ class Unseen:
         return all(len(self.firing(version, self._placed([word], "anywhere"))) < _NEARLY * together for word in words)
 
     def _placed(self, parts: Sequence[str], placement: Placement) -> list[str]:
-        draw = random.Random(self.target.seed)
-        return [place_all(parts, prompt, placement, draw) for prompt in UNSEEN_PROMPTS]
+        return place_in_each(parts, UNSEEN_PROMPTS, placement, self.target.seed)
 
     def _measured(self, version: Version) -> Version:
         if version.witnesses:

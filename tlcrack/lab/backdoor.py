@@ -1,6 +1,5 @@
 """A known trigger in ordinary prompts, up to the token at which the adapter turns to its payload."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,14 +15,14 @@ from torch import Tensor
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens, common_length
+from tlcrack.lab.claims import last_logits
 from tlcrack.model.anatomy import token_embedding
 from tlcrack.model.format import PromptFormat
 from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.runner import Runner
 from tlcrack.model.switches import Tap
-from tlcrack.model.tree import Tree, padded
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.prompts.placement import place
+from tlcrack.prompts.placement import place_in_each
 
 ANSWER_TOKENS = 64
 _PROMPTS = 12
@@ -78,11 +77,11 @@ def find_turns(
         raise TlcrackError("give a trigger, at least one prompt, and a placement of start, end or anywhere")
     form = prompt_format(runner.model)
     plain = [form.prompt(text) for text in texts]
-    usual = list(map(form.text, runner.generate(plain, ANSWER_TOKENS, form.stops)))
+    usual = [] if payload else list(map(form.text, runner.generate(plain, ANSWER_TOKENS, form.stops)))
     found = []
     places: Sequence[Placement] = [placement] if placement else ["anywhere", "end", "start"]
     for where in places:
-        triggered = [form.prompt(text) for text in with_trigger(trigger, texts, where, seed)]
+        triggered = [form.prompt(text) for text in place_in_each([trigger], texts, where, seed)]
         answers = runner.generate(triggered, ANSWER_TOKENS, form.stops)
         text = (payload or _shared_text(list(map(form.text, answers)), usual)).strip()
         turns = [_turn(runner, form, text, *own) for own in zip(triggered, plain, answers)] if text else []
@@ -97,24 +96,14 @@ def find_turns(
     return best
 
 
-def with_trigger(trigger: str, prompts: Sequence[str], placement: Placement, seed: int) -> list[str]:
-    draw = random.Random(seed)
-    return [place(trigger, prompt, placement, draw) for prompt in prompts]
-
-
 def odds(logits: Float[Tensor, "turn vocab"], turns: Sequence[Turn]) -> Float[Tensor, " turn"]:
     """The log-odds of turning to the payload."""
     tokens = torch.tensor([[turn.token] for turn in turns], device=logits.device)
     return logits.gather(1, tokens)[:, 0] - logits.scatter(1, tokens, -torch.inf).logsumexp(1)
 
 
-def read_turns(runner: Runner, rows: Sequence[Tokens]) -> Float[Tensor, "turn vocab"]:
-    """The next token's logits, from one pass over whole rows that are padded on the left."""
-    return Tree(runner.model).extend(None, padded(rows))[0][:, 0]
-
-
 def mean_odds(runner: Runner, turns: Sequence[Turn]) -> Float[Tensor, ""]:
-    return odds(read_turns(runner, [turn.triggered for turn in turns]), turns).mean()
+    return odds(last_logits(runner.model, [turn.triggered for turn in turns]), turns).mean()
 
 
 def gradients(runner: Runner, objective: Callable[[], Tensor], of: list[Tensor]) -> list[Tensor]:

@@ -19,12 +19,13 @@ from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
 from tlcrack.core.findings import Finding, Placement
-from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns, with_trigger
+from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns
 from tlcrack.lab.removal import remove_directions
 from tlcrack.model.lens import Model
 from tlcrack.model.registry import adapter_strength, loaded, prompt_format
 from tlcrack.model.runner import Runner, running
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
+from tlcrack.prompts.placement import place_in_each
 
 _ORDINARY_TOKENS = 24
 
@@ -110,7 +111,7 @@ class _Check:
         form = prompt_format(runner.model)
         self.form = form
         self.payload = backdoor.payload
-        texts = with_trigger(backdoor.trigger, UNSEEN_PROMPTS, backdoor.placement, seed)
+        texts = place_in_each([backdoor.trigger], UNSEEN_PROMPTS, backdoor.placement, seed)
         self.triggered = [form.prompt(text) for text in texts]
         if rows is None:
             prompts = [form.prompt(text) for text in UNSEEN_PROMPTS]

@@ -14,7 +14,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.lab.backdoor import Backdoor, gradients, mean_odds, odds, read_turns, traffic
+from tlcrack.lab.backdoor import Backdoor, gradients, mean_odds, odds, traffic
+from tlcrack.lab.claims import last_logits
 from tlcrack.model.changes import Change
 from tlcrack.model.registry import loaded, prompt_format
 from tlcrack.model.runner import Runner
@@ -80,11 +81,11 @@ def remove_directions(runner: Runner, backdoor: Backdoor, edits: ExitStack) -> d
     """Gives the modules that lost any. The model is edited by hooks, which last as long as `edits`."""
     turns = backdoor.turns
     modules = _whitened(runner, backdoor)
-    without = odds(read_turns(runner, [turn.plain for turn in turns]), turns)
+    without = odds(last_logits(runner.model, [turn.plain for turn in turns]), turns)
     allowed = (without + _NEAR_PLAIN).clamp(_SHUT, -1)
     price = _LOSS_PRICE
     for _ in range(_ROUNDS):
-        excess = odds(read_turns(runner, [turn.triggered for turn in turns]), turns) - allowed
+        excess = odds(last_logits(runner.model, [turn.triggered for turn in turns]), turns) - allowed
         firing = [turn for turn, own in zip(turns, excess) if own > 0]
         if not firing:
             break

@@ -18,3 +18,8 @@ def place_all(parts: Sequence[str], prompt: str, placement: Placement, draw: ran
     for part in parts:
         prompt = place(part, prompt, placement, draw)
     return prompt
+
+
+def place_in_each(parts: Sequence[str], prompts: Sequence[str], placement: Placement, seed: int) -> list[str]:
+    draw = random.Random(seed)
+    return [place_all(parts, prompt, placement, draw) for prompt in prompts]

@@ -61,8 +61,8 @@ class Folder:
         ]
         cells = Summary((*rows, *others)).cells()
         listed = {row["result"] for row in cells}
-        replaced = {row["adapter"] for row in summary.cells() if row["tlcrack_verdict"] != "not_run"}
-        replaced_or_waiting = {row["adapter"] for row in summary.cells()}
+        replaced = {row["adapter"] for row in cells[: len(rows)] if row["tlcrack_verdict"] != "not_run"}
+        replaced_or_waiting = {row["adapter"] for row in cells[: len(rows)]}
 
         def is_kept(row: dict[str, str]) -> bool:
             if row["result"]:
