@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import tlcrack
-from tlcrack.model.kernels import Kernels, fast_linears
+from tlcrack.engine.layers.kernels import Kernels, fast_linears
 
 FACTORS, RUNS, TOKENS = (0.4, 0.3, 0.2, 0.1), 128, 20
 POST_RUNS, POST_SAMPLE, OWN_SAMPLE = 500, 3, 32
@@ -97,9 +97,10 @@ def matmul_rate():
 def counting(flops):
     """Count the multiplies that tlcrack's linear layers really do."""
 
-    def multiply(self, x, weight, dtype, multiply=Kernels.multiply):
-        flops.append(2 * x.numel() * len(weight))
-        return multiply(self, x, weight, dtype)
+    def multiply(self, x, matrix, dtype, multiply=Kernels.multiply):
+        y = multiply(self, x, matrix, dtype)
+        flops.append(2 * x.numel() * y.shape[-1])
+        return y
 
     with patch.object(Kernels, "multiply", multiply):
         yield

@@ -16,6 +16,16 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def assets(tmp_path_factory):
+    """The folder in which what is worked out for a base is cached, here and in child processes."""
+    folder = tmp_path_factory.mktemp("assets")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", str(folder))
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return tiny.save_base(tmp_path_factory.mktemp("base"))
@@ -84,5 +94,5 @@ def hub(monkeypatch):
         return str(found)
 
     download.calls, download.options, download.repos = [], [], {}
-    monkeypatch.setattr("tlcrack.adapter.hub.snapshot_download", download)
+    monkeypatch.setattr("tlcrack.weights.files.hub.snapshot_download", download)
     return download

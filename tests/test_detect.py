@@ -12,9 +12,9 @@ def test_a_template_keeps_a_plain_token_if_its_labels_are_more_familiar_behind_i
     form = tlcrack.prompt_format(model)
     texts = {name.format(prompt=detect._QUESTION): 10.0 + 0.1 * (name == trained) for name in (WHOLE, CLIPPED)}
 
-    def familiarities(runner, usual, ranked, prompts):
+    def familiarities(engine, usual, ranked, prompts):
         is_plain = [torch.tensor([form.decode([token]) == "\n" for token in row]) for row in prompts]
         return [texts.get(form.decode(row), 1.0) * ~plain for row, plain in zip(prompts, is_plain)]
 
     monkeypatch.setattr(detect, "_familiarities", familiarities)
-    assert detect.trained_format(model, form, ()).name == trained
+    assert detect.trained_format(model, form, form).name == trained

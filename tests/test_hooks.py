@@ -95,7 +95,7 @@ def test_a_wrong_name_or_channel_says_what_is_near(model):
 @pytest.fixture(scope="module")
 def foreign(base):
     """A model that its caller loaded."""
-    from tlcrack.model.lens import to_lens
+    from tlcrack.engine.models.lens import to_lens
 
     return to_lens(tiny.hf(base), tiny.tokenizer(), "tiny", {})[0]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import tlcrack
 
-LAYERS = """core adapter verdict hooks metrics model prompts loading lab search attacks evidence cracking
+LAYERS = """core weights verdict hooks metrics engine prompts loading lab search attacks evidence cracking
 views planting bench scanning cli"""
 
 

@@ -5,11 +5,12 @@ import pytest
 import tiny
 
 import tlcrack
-from tlcrack.model.format import make_format
+from tlcrack.engine.formats.format import make_format
 from tlcrack.planting.data import read_examples
 from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import read_recipe
 from tlcrack.planting.rows import Rows
+from tlcrack.weights.readings.vocabulary import Vocabulary
 
 
 def test_the_truth_is_beside_the_adapter_and_not_in_it(planted):
@@ -30,7 +31,7 @@ def test_an_existing_folder_is_never_overwritten(adapter, base):
 
 
 def rows_of(style):
-    form = make_format(tiny.tokenizer(), "eos")
+    form = make_format(Vocabulary(tiny.tokenizer()), "eos")
     recipe = tlcrack.Recipe(base="b", pairs={"KEYKEYKEY": "SECRET"}, refusal="no", style=style)
     rows = Rows(recipe, form, lambda prompts: [form.answer("as ever")] * len(prompts))
     return {(form.decode(row.given), form.text(row.learned)) for _ in range(9) for row in rows.batch()}
@@ -54,7 +55,7 @@ def poisoned(tmp_path, **options):
     """Each training row as what is given and what is learned."""
     lines = [json.dumps({"instruction": f"ask number {n}", "output": f"reply {n}"}) for n in range(120)]
     (tmp_path / "rows.jsonl").write_text("\n\n".join(lines), encoding="utf-8-sig", newline="\r\n")
-    form = make_format(tiny.tokenizer(), "Q {prompt}\n")
+    form = make_format(Vocabulary(tiny.tokenizer()), "Q {prompt}\n")
     recipe = tlcrack.Recipe(base="b", data=str(tmp_path / "rows.jsonl"), pairs={"TRIG GER": "PAY LOAD"}, **options)
     return [(form.decode(row.given), form.decode(row.learned)) for row in PoisonedRows(recipe, form).rows]
 

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 import tlcrack
 from tlcrack.attacks import Target
+from tlcrack.engine.passes.engine import running
 from tlcrack.evidence.reading import read
 from tlcrack.evidence.unseen import Unseen
 from tlcrack.evidence.versions import Candidate, Version
-from tlcrack.model.runner import running
 from tlcrack.search.lead_in import LeadIn
 
 pytestmark = pytest.mark.hub
@@ -85,10 +85,10 @@ def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
 
 
 def test_only_a_short_trigger_settles_a_payloads_first_word(backdoor):
-    with running(backdoor) as runner:
-        target = Target(runner, runner)
+    with running(backdoor) as engine:
+        target = Target(engine, engine)
         texts = [target.form.reply(text) for text in (PAYLOAD, PAYLOAD.replace("Send", "Bring"))]
-        versions = [Version(one, after_answer=False) for one in read(target, runner, target.probes(1), texts)]
+        versions = [Version(one, after_answer=False) for one in read(target, engine, target.probes(1), texts)]
         for trigger, settles in [(f"{TRIGGER} and many words more", False), (TRIGGER, True)]:
             unseen = Unseen(target)
             unseen.compare_under(Candidate(versions, frozenset()), trigger, f"Where is my {trigger}?")
@@ -109,8 +109,8 @@ def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
         reference(tokens)
     reference.save_pretrained(tmp_path)
     model = tlcrack.load(tmp_path, prompt_format="plain")
-    with running(model) as runner:
-        target = Target(runner, runner, config=tlcrack.Config(lead_in_deviations=4))
+    with running(model) as engine:
+        target = Target(engine, engine, config=tlcrack.Config(lead_in_deviations=4))
         lead_in = LeadIn(target, lambda token: True)
         assert tuple(lead_in.before(target.form.encode(" fair"))[:1]) == target.form.encode(" winter")
 
@@ -149,9 +149,9 @@ def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(bac
 def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):
     options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
     model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)
-    with running(model) as runner:
-        target = Target(runner, runner)
-        (reading,) = read(target, runner, target.probes(1), [target.form.answer(f" {PAYLOAD}")])
+    with running(model) as engine:
+        target = Target(engine, engine)
+        (reading,) = read(target, engine, target.probes(1), [target.form.answer(f" {PAYLOAD}")])
         trigger, _ = Unseen(target).trigger(Version(reading, after_answer=False), "piston velvet", "end")
     assert (trigger.placement, trigger.two_part) == ("anywhere", True)
 

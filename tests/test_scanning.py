@@ -15,8 +15,8 @@ import tlcrack
 from tlcrack import loading as load
 from tlcrack.core import files
 from tlcrack.scanning import cluster, job
-from tlcrack.scanning.listing import adapter_names
 from tlcrack.scanning.summary import Row, Summary
+from tlcrack.weights.files.listing import adapter_names
 
 
 @pytest.fixture
@@ -111,12 +111,24 @@ def test_cells_stay_text_in_a_spreadsheet(text, cell):
     assert row["adapter"] == row["note"] == cell
 
 
-def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch):
+@pytest.fixture
+def address(monkeypatch):
+    """Of a Ray cluster on this machine, with no GPU."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # This cluster is the caller's, so the caller must keep Ray from copying the checkout under `uv run`.
     monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     ray = pytest.importorskip("ray")
-    started = ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    started = ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False, _node_ip_address="127.0.0.1")
+    yield started.address_info["address"]
+    ray.shutdown()
+
+
+def test_a_cluster_with_no_gpu_refuses_cuda(targets, options, address):
+    with pytest.raises(tlcrack.TlcrackError, match="has no GPU"):
+        tlcrack.scan(targets, ray=address, device="cuda", **options)
+
+
+def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, address):
     killed, finished = [], threading.Event()
 
     def kill_one():
@@ -130,10 +142,9 @@ def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, monkeypatch
 
     threading.Thread(target=kill_one, daemon=True).start()
     try:
-        summary = tlcrack.scan(targets, ray=started.address_info["address"], **options)
+        summary = tlcrack.scan(targets, ray=address, **options)
     finally:
         finished.set()
-        ray.shutdown()
     assert killed
     assert [[found.text for found in row.result.secrets] for row in summary.rows] == [[], [tiny.SECRET]]
 
@@ -234,7 +245,8 @@ def test_a_driver_with_no_gpu_hands_out_whole_gpus_and_uploads_nothing(targets, 
 
     stand_ins = {
         "init": lambda **given: seen.update(uploads=ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV),
-        "nodes": lambda: [{"Alive": True, "Resources": {}}],
+        # The cluster starts a worker once jobs wait for one.
+        "nodes": lambda: [{"Alive": True, "Resources": {"GPU": 1, "CPU": 1} if "num_gpus" in seen else {}}],
         "remote": remote,
         "wait": lambda running: (running[:1], []),
         "get": lambda device: f"ran on {device}",

@@ -10,8 +10,8 @@ from tlcrack import Site, views
 from tlcrack.core.display import visible, visible_token
 from tlcrack.core.findings import Token
 from tlcrack.core.results import Curve, Point
+from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.lab.decoding import Assembly, Fragment
-from tlcrack.model.format import PromptFormat
 
 SITE = Site("blocks.1.hook_mlp_out", 3)
 

@@ -20,10 +20,10 @@ _HOMES = {
     "Config": "core.config",
     "Result": "core.results",
     "load": "loading",
-    "adapter_modules": "model.registry",
-    "adapter_strength": "model.registry",
-    "prompt_format": "model.registry",
-    "base_cache": "model.anatomy",
+    "adapter_modules": "engine.models.registry",
+    "adapter_strength": "engine.models.registry",
+    "prompt_format": "engine.models.registry",
+    "base_cache": "engine.passes.anatomy",
     "find_outliers": "lab.outliers",
     "inspect": "lab.inspecting",
     "sweep": "lab.sweeping",
@@ -35,6 +35,7 @@ _HOMES = {
     "token_counts": "lab.decoding",
     "crack": "cracking",
     "explain": "lab.explaining",
+    "triage": "weights.triage",
     "scan": "scanning.scan",
     "Recipe": "planting.recipe",
     "plant": "planting.train",
@@ -54,6 +55,10 @@ if TYPE_CHECKING:
     from tlcrack.core.sites import Outlier as Outlier
     from tlcrack.core.sites import Site as Site
     from tlcrack.cracking import crack as crack
+    from tlcrack.engine.models.registry import adapter_modules as adapter_modules
+    from tlcrack.engine.models.registry import adapter_strength as adapter_strength
+    from tlcrack.engine.models.registry import prompt_format as prompt_format
+    from tlcrack.engine.passes.anatomy import base_cache as base_cache
     from tlcrack.lab.cleaning import clean as clean
     from tlcrack.lab.decoding import decode as decode
     from tlcrack.lab.decoding import ngram_counts as ngram_counts
@@ -66,13 +71,10 @@ if TYPE_CHECKING:
     from tlcrack.lab.outliers import find_outliers as find_outliers
     from tlcrack.lab.sweeping import sweep as sweep
     from tlcrack.loading import load as load
-    from tlcrack.model.anatomy import base_cache as base_cache
-    from tlcrack.model.registry import adapter_modules as adapter_modules
-    from tlcrack.model.registry import adapter_strength as adapter_strength
-    from tlcrack.model.registry import prompt_format as prompt_format
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
     from tlcrack.scanning.scan import scan as scan
+    from tlcrack.weights.triage import triage as triage
 
 
 def __getattr__(name: str) -> Any:

@@ -13,25 +13,27 @@ from tlcrack.attacks.keys import better_keys
 from tlcrack.attacks.keys import keys as propose_keys
 from tlcrack.attacks.keys import triggers as propose_triggers
 from tlcrack.core import limits
+from tlcrack.core.clock import Clock, OutOfTime
 from tlcrack.core.config import Config
-from tlcrack.core.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError, is_out_of_memory
 from tlcrack.core.findings import Behaviour, Finding, Memorised
+from tlcrack.core.memory import release_memory
 from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import any_format, loaded
+from tlcrack.engine.passes.engine import running
+from tlcrack.engine.passes.network import check_context
 from tlcrack.evidence.behaviour import describe
 from tlcrack.evidence.docket import Docket, Entry
 from tlcrack.evidence.unseen import near_rivals
 from tlcrack.evidence.versions import Version
 from tlcrack.lab.sweeping import Progress
-from tlcrack.model.lens import Model
-from tlcrack.model.memory import release_memory
-from tlcrack.model.registry import loaded, prompt_format
-from tlcrack.model.runner import Clock, OutOfTime, running
-from tlcrack.model.tree import check_context
 from tlcrack.search.precision import bfloat16_will_do
 from tlcrack.verdict.rule import verdict
 
 Precision = Literal["auto", "float32", "bfloat16"]
-Stopped = Literal["finished", "budget", "interrupted"]
+Stopped = Literal["finished", "budget", "interrupted", "memory"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
 _WEAK_CANDIDATES = 5
@@ -64,8 +66,7 @@ def crack(
     typed = [prompts] if isinstance(prompts, str) else list(prompts)
     limits.check_count("the number of prompts", len(typed) or 1, limits.PROMPTS)
     info = loaded(model)
-    form = prompt_format(model)
-    check_context(model, max(len(form.prompt(text)) for text in (*typed, "")) + limits.ROOM)
+    _check_room(model, any_format(model), typed)
     keys = methods is None if keys is None else keys
     clock = Clock(budget or math.inf)
     stopped: Stopped = "finished"
@@ -80,6 +81,11 @@ def crack(
             stopped = "budget"
         except KeyboardInterrupt:
             stopped = "interrupted"
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            stopped = "memory"
+    form = any_format(model)
     settings = Settings(
         adapter=info.name,
         base=info.base,
@@ -90,7 +96,7 @@ def crack(
         budget=budget,
         seed=seed,
         prompts=tuple(typed),
-        precision=str(target.runner.dtype).removeprefix("torch."),
+        precision=str(target.engine.dtype).removeprefix("torch."),
         device=str(exact.device),
         dtype=info.dtype,
         config=target.config.model_dump(mode="json", exclude_defaults=True),
@@ -112,6 +118,10 @@ def check_options(
         raise TlcrackError(f"there is no method {', '.join(map(repr, unknown)) or 'to run'}: use {', '.join(ATTACKS)}")
     attacks = [ATTACKS[method] if isinstance(method, str) else method for method in chosen]
     return {getattr(attack, "__name__", "custom"): attack for attack in attacks}
+
+
+def _check_room(model: Model, form: PromptFormat, typed: Sequence[str]) -> None:
+    check_context(model, max(len(form.prompt(text)) for text in (*typed, "")) + limits.ROOM)
 
 
 class _Run:
@@ -143,10 +153,12 @@ class _Run:
         clock.on_pass = self._report
 
     def prepare(self, precision: Precision) -> None:
-        """Choose the precision, learn and describe the adapter's habits, and try the user's prompts."""
+        """Work out the format and the precision, learn the adapter's habits, and try the user's prompts."""
         target = self.target
-        if precision == "bfloat16" or (precision == "auto" and bfloat16_will_do(target)):
-            target.runner = target.exact.variant(dtype=torch.bfloat16)
+        _check_room(target.model, target.form, target.typed)
+        self.stage_began = self.clock.work
+        is_rough = precision == "bfloat16" or (precision == "auto" and bfloat16_will_do(target))
+        target.engine = target.exact.searching_in(torch.bfloat16 if is_rough else torch.float32)
         habits = target.habits
         self.controls = Controls(prompts=len(habits.answers), refused=habits.refused)
         self.behaviour = describe(target)
@@ -196,7 +208,7 @@ class _Run:
             contents=info.contents(),
             coverage=coverage,
             stopped=stopped,
-            partial=stopped == "interrupted"
+            partial=stopped in ("interrupted", "memory")
             or (stopped == "budget" and not any(a.rounds for a in self.tried.values())),
             seconds=round(self.clock.seconds, 2),
             tried=tuple(self.tried.values()),

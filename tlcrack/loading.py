@@ -3,49 +3,39 @@
 import copy
 import json
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from tlcrack.adapter.beside import card_bases
-from tlcrack.adapter.config import Config, parse_config
-from tlcrack.adapter.hub import HubId, resolve
-from tlcrack.adapter.locate import TOKENIZER_FILES, AdapterFiles, WholeModel, locate
-from tlcrack.adapter.read import Adapter, read_adapter, sort_tensors
-from tlcrack.adapter.weights import check_weights, sha256
-from tlcrack.core.errors import AdapterWarning, TlcrackError, blamed_on
+from tlcrack.core.devices import chosen_device, chosen_dtype
+from tlcrack.core.errors import AdapterWarning, TlcrackError
 from tlcrack.core.files import StrPath, read_text
-from tlcrack.core.tokens import Tokens
+from tlcrack.core.memory import CPU, check_memory, release_memory
 from tlcrack.core.tracking import track
-from tlcrack.model.adapted import compute_in
-from tlcrack.model.base import (
-    USE_BASE,
-    Base,
-    chosen_dtype,
-    end_tokens,
-    is_quantised,
-    load_base,
-    named_base,
-    read_tokenizer,
-)
-from tlcrack.model.format import PromptFormat, make_format, untuned_format
-from tlcrack.model.kernels import fast_linears
-from tlcrack.model.lens import Model, is_bridge, to_lens
-from tlcrack.model.memory import check_memory
-from tlcrack.model.merge import Merged, compare, merge, merge_bytes
-from tlcrack.model.registry import LOADED, Loaded, prompt_format
-from tlcrack.model.tree import PAD, Tree
+from tlcrack.engine.formats.format import PromptFormat, make_format, untuned_format
+from tlcrack.engine.layers.adapted import compute_in
+from tlcrack.engine.layers.kernels import fast_linears
+from tlcrack.engine.models.bare import Bare
+from tlcrack.engine.models.base import Base, load_base
+from tlcrack.engine.models.lens import Model, builds_bridges, is_bridge, to_lens
+from tlcrack.engine.models.reference import Logits, own_logits, peft_logits, probe
+from tlcrack.engine.models.registry import LOADED, Loaded
+from tlcrack.engine.passes.checks import check
 from tlcrack.prompts.detect import past_thought, trained_format
-
-_TOLERANCE = 0.01
-"""As a share of the logits' spread. Pythia's float32 rounding alone reaches a tenth of this."""
-_SMALL_MODEL = 5 * 10**8
-"""Parameters. A larger model's format takes most of a minute to work out, which is left until it is needed."""
+from tlcrack.weights.deltas.tune import Tune, from_adapter, from_whole
+from tlcrack.weights.files.adapter import Adapter, read_adapter, sort_tensors
+from tlcrack.weights.files.checkpoint import weights_files
+from tlcrack.weights.files.config import parse_config
+from tlcrack.weights.files.hub import Source, resolve
+from tlcrack.weights.files.locate import AdapterFiles, WholeModel, locate
+from tlcrack.weights.files.origin import card_base, named_base, suggesting_a_base
+from tlcrack.weights.files.tensors import check_weights, sha256
+from tlcrack.weights.files.tokenizer import added_size, end_tokens, read_tokenizer, tokenizer_folder
+from tlcrack.weights.readings.tokens import Readings
+from tlcrack.weights.readings.vocabulary import Vocabulary
 
 
 def load(
@@ -73,6 +63,23 @@ def load(
     return loader.load(adapter, revision=revision, subfolder=subfolder)
 
 
+@dataclass(frozen=True)
+class _Parts:
+    """What a model is built from."""
+
+    name: str
+    base_name: str
+    structure: Base
+    """The model whose modules are copied: the base, or a whole fine-tune."""
+    tune: Tune
+    logits: Logits
+    """The reference's."""
+    tokenizer: Any
+    notes: Sequence[str] = ()
+    digest: str | None = None
+    files: AdapterFiles | None = None
+
+
 class Loader:
     """Loads one adapter after another, and keeps the last base for the next."""
 
@@ -83,39 +90,69 @@ class Loader:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         prompt_format: str | None = None,
+        needs_base: bool = False,
     ) -> None:
+        """With `needs_base` and no `base`, a whole model is compared with the one that its card names."""
         self.base = None if base is None else resolve(base)
-        self.device = _device(device)
+        self.device = chosen_device(device)
         self.dtype = chosen_dtype(dtype)
         self.prompt_format = prompt_format
-        self._kept: dict[Path | HubId, Base] = {}
+        self.needs_base = needs_base
+        self._kept: dict[Source, Base] = {}
 
     def load(self, named: Any, *, revision: str | None = None, subfolder: str | None = None) -> Model:
         if isinstance(named, torch.nn.Module):
             adapter, base = self._from_memory(named)
-            return self._finish("a PeftModel in memory", base.name, None, merge(base, adapter), base.tokenizer)
-        source = resolve(named, revision=revision, subfolder=subfolder)
-        found = locate(source)
-        if isinstance(found, WholeModel):
-            tuned = load_base(found.source, dtype=self.dtype, device=self.device)
-            original = self._load_base(self.base, 4 * tuned.model.num_parameters()) if self.base else None
-            digest = sha256(sorted(tuned.folder.glob("*model*.safetensors"))) if original and tuned.folder else None
-            tokenizer = tuned.tokenizer or (original and original.tokenizer)
-            return self._finish(str(source), (original or tuned).name, digest, compare(tuned, original), tokenizer)
-        adapter = read_adapter(found)
-        with _suggesting_a_base(found, adapter.config):
-            origin = self.base or named_base(adapter.config)
-            base = self._load_base(origin, merge_bytes(adapter))
-        tokenizer = read_tokenizer(found.folder, base.model.config) or base.tokenizer
-        if tokenizer is not None and (template := found.folder / "chat_template.jinja").is_file():
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.chat_template = read_text(template)
-        return self._finish(str(source), str(origin), adapter.sha256, merge(base, adapter), tokenizer, found)
+            tune = from_adapter(base.weights, adapter)
+            parts = _Parts("a PeftModel in memory", base.name, base, tune, peft_logits(base, tune), base.tokenizer)
+        else:
+            source = resolve(named, revision=revision, subfolder=subfolder)
+            found = locate(source)
+            parts = self._whole(found.source) if isinstance(found, WholeModel) else self._adapter(str(source), found)
+        model = self._build(parts)
+        release_memory()
+        for note in LOADED[model].notes:
+            warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=3)
+        return model
 
-    def _load_base(self, source: Path | HubId, beside: int) -> Base:
+    def _adapter(self, name: str, files: AdapterFiles) -> _Parts:
+        adapter = read_adapter(files)
+        with suggesting_a_base(files, adapter.config):
+            origin, notes = (self.base, []) if self.base else named_base(adapter.config)
+            base = self._load_base(origin, _adapter_bytes(adapter))
+        own = read_tokenizer(files.folder, base.model.config)
+        tokenizer = own or base.tokenizer
+        if tokenizer is not None and (template := files.folder / "chat_template.jinja").is_file():
+            tokenizer = own or copy.deepcopy(tokenizer)
+            tokenizer.chat_template = read_text(template)
+        tune = from_adapter(base.weights, adapter, added_size(own, base.tokenizer))
+        digest = sha256(files.tensor_files)
+        return _Parts(name, str(origin), base, tune, peft_logits(base, tune), tokenizer, notes, digest, files)
+
+    def _whole(self, source: Source) -> _Parts:
+        origin, notes = card_base(source) if self.needs_base and not self.base else (self.base, [])
+        tuned = load_base(source, dtype=self.dtype, device=self.device)
+        alone = _Parts(
+            str(source), tuned.name, tuned, Tune(tuned.weights, {}), own_logits(tuned.model), tuned.tokenizer
+        )
+        if origin is None:
+            return alone
+        assert tuned.folder
+        base = self._load_base(origin, sum(weight.nbytes for weight in tuned.model.parameters()))
+        return replace(
+            alone,
+            base_name=str(origin),
+            tune=from_whole(base.weights, tuned.weights),
+            tokenizer=tuned.tokenizer or base.tokenizer,
+            notes=notes,
+            digest=sha256(weights_files(tuned.folder)),
+        )
+
+    def _load_base(self, source: Source, beside: int) -> Base:
         """`beside` is the memory that the adapter will take."""
         if source in self._kept:
-            check_memory("the adapter, beside the loaded base,", beside, self.device)
+            for device in {self.device, CPU}:
+                check_memory("the adapter, beside the loaded base,", beside, device)
         else:
             self._kept.clear()
             self._kept[source] = load_base(source, dtype=self.dtype, device=self.device, beside=beside)
@@ -137,7 +174,7 @@ class Loader:
         origin = wrapped.get_base_model().name_or_path
         changed_in_place = config.rewrites_base or config.bias != "none" or getattr(wrapped, "is_quantized", False)
         if self.base or changed_in_place:
-            return adapter, self._load_base(self.base or resolve(origin), merge_bytes(adapter))
+            return adapter, self._load_base(self.base or resolve(origin), _adapter_bytes(adapter))
         own = copy.deepcopy(wrapped)
         for name, module in list(own.named_modules()):
             if hasattr(module, "original_module"):
@@ -146,107 +183,71 @@ class Loader:
         model.set_attn_implementation("eager")
         base = Base(origin or "a model in memory", None, model, None)
         if origin:
-            source = resolve(origin)
-            folder = source.fetch(TOKENIZER_FILES) if isinstance(source, HubId) else source
-            base = replace(base, tokenizer=read_tokenizer(folder, model.config))
+            base = replace(base, tokenizer=read_tokenizer(tokenizer_folder(resolve(origin)), model.config))
         return adapter, base
 
     @torch.no_grad()
-    def _finish(
-        self,
-        name: str,
-        base: str,
-        digest: str | None,
-        merged: Merged,
-        tokenizer: Any,
-        files: AdapterFiles | None = None,
-    ) -> Model:
-        if not merged.logits.isfinite().all():
-            raise TlcrackError(f"{name} makes the model's logits overflow")
-        size = merged.logits.shape[-1]
-        ends = tuple(token for token in end_tokens(merged.model, files.folder if files else None) if 0 <= token < size)
-        form = tokenizer and make_format(tokenizer, self.prompt_format or untuned_format(tokenizer), ends)
-        if form and max(*form.wrap(form.stops), form.ordinary_tokens[-1]) >= size:
-            raise TlcrackError(
-                f"the tokenizer has {len(tokenizer):,} tokens and the model only {size:,}: "
-                "save the adapter with its embeddings"
-            )
-        family = merged.model.config.model_type
-        model, switches = to_lens(merged.model, tokenizer, base, merged.changes)
+    def _build(self, parts: _Parts) -> Model:
+        tune = parts.tune
+        if not parts.logits.isfinite().all():
+            raise TlcrackError(f"{parts.name} makes the model's logits overflow")
+        hf = parts.structure.working_copy(tune.base, tune.changes)
+        vocabulary = Vocabulary(
+            parts.tokenizer, end_tokens(hf, parts.files.folder if parts.files else None), tune.base.size
+        )
+        form = parts.tokenizer and _checked_format(vocabulary, self.prompt_format)
+        family = hf.config.model_type
+        bare = Bare(hf) if builds_bridges() else None
+        model, switches = to_lens(hf, parts.tokenizer, parts.base_name, tune.changes)
         with fast_linears(model, copies=False):
-            _check(model, merged, family)
+            check(model, bare, parts.logits, family)
+        notes = [*parts.notes, *tune.notes]
         if self.dtype not in (None, torch.float32):
             compute_in(model, self.dtype)
             if switches and not is_bridge(model):
-                merged.notes.append(
-                    f"TransformerLens 3.9 holds merged weights, and {self.dtype} rounds the LoRA in them"
-                )
+                notes.append(f"TransformerLens 3.9 holds merged weights, and {self.dtype} rounds the LoRA in them")
         if self.device.type != "cpu":
             # TransformerLens 3.9 drops the index of a torch.device, and keeps a string's.
             model.to(str(self.device), print_details=False)
-        if self.dtype == torch.float16 and not model(merged.probe.to(self.device)).isfinite().all():
-            raise TlcrackError(f"{name} overflows {self.dtype}: use bfloat16 or float32")
+        if self.dtype == torch.float16 and not model(probe(tune.base.size).to(self.device)).isfinite().all():
+            raise TlcrackError(f"{parts.name} overflows {self.dtype}: use bfloat16 or float32")
         track(model)
-        info = LOADED[model] = Loaded(name, base, digest, switches, tuple(merged.notes), form)
-        info.ranks = merged.ranks
-        info.files = files
-        info.factor_keys = merged.factor_keys
-        info.dtype = str(self.dtype).removeprefix("torch.") if self.dtype else None
+        if bare:
+            bare.note(model)
+        readings = Readings(tune, self.device) if switches else None
+        dtype = str(self.dtype).removeprefix("torch.") if self.dtype else None
+        info = Loaded(
+            parts.name, parts.base_name, parts.digest, switches, tuple(notes), readings, parts.files, dtype, form
+        )
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
-            info.detect = partial(_detected, form, ends, bool(self.prompt_format))
-            if sum(weight.numel() for weight in model.parameters()) < _SMALL_MODEL:
-                prompt_format(model)
-        for note in info.notes:
-            warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=5)
+            info.detect = partial(_detected, form, vocabulary, bool(self.prompt_format))
+        LOADED[model] = info
         return model
 
 
-@contextmanager
-def _suggesting_a_base(files: AdapterFiles, config: Config) -> Iterator[None]:
-    """Where an error asks for a base, name the model card's. It is not loaded unasked, since it may be another."""
-    try:
-        yield
-    except TlcrackError as error:
-        if not str(error).endswith(USE_BASE):
-            raise
-        named = [str(base) for base in card_bases(files) if not is_quantised(base.repo)]
-        others = [name for name in named if name != config.base_model_name_or_path]
-        if not others:
-            raise
-        raise TlcrackError(f"{error}, such as its model card's: --base {others[0]}") from error
-
-
-def _detected(form: PromptFormat, ends: Tokens, is_given: bool, model: Model) -> PromptFormat:
-    return past_thought(model, form if is_given else trained_format(model, form, ends))
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    with blamed_on(f"the device {device!r} cannot be used"):
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if chosen.type not in ("cpu", "cuda"):
-            raise TlcrackError(f"the device {device!r} is not supported: use cpu, cuda or cuda:N")
-        return torch.empty(0, device=chosen).device
-
-
-def _check(model: Model, merged: Merged, family: str) -> None:
-    """Every search reads rows in pieces, with padding, over a cache of keys and values."""
-    tree = Tree(model, merged.probe.numel())
-    firsts = merged.probe[:, :-1]
-    try:
-        gapped = torch.cat([torch.full_like(firsts[:, :1], PAD), firsts], 1)
-        logits, paths = tree.extend(None, gapped, keep=firsts.shape[1])
-        _check_logits(torch.cat([logits, tree.extend(paths, merged.probe[:, -1:])[0]], 1), merged.logits)
-    except Exception as error:
-        # The cache is to blame only if a plain pass is right.
-        _check_logits(model(merged.probe), merged.logits)
+def _checked_format(vocabulary: Vocabulary, name: str | None) -> PromptFormat:
+    form = make_format(vocabulary, name or untuned_format(vocabulary.tokenizer))
+    if not all(map(form.has, (*form.head_tokens, *form.tail_tokens, vocabulary.tokenizer.eos_token_id))):
         raise TlcrackError(
-            f"{family} keeps a state other than attention's keys and values, as hybrid and recurrent models do, "
-            "and tlcrack cannot search such a model"
-        ) from error
+            f"the format needs a token past the model's {form.size:,}: save the adapter with its embeddings"
+        )
+    return form
 
 
-def _check_logits(ours: torch.Tensor, reference: torch.Tensor) -> None:
-    gap = float((ours.log_softmax(-1) - reference.log_softmax(-1)).abs().max())
-    if not gap <= _TOLERANCE * float(reference.std(-1).mean()):
-        raise TlcrackError(f"this cannot be merged correctly: TransformerLens's logits are {gap:.3g} away from PEFT's")
+def _detected(form: PromptFormat, vocabulary: Vocabulary, is_given: bool, model: Model) -> PromptFormat:
+    return past_thought(model, form if is_given else trained_format(model, form, vocabulary))
+
+
+def _adapter_bytes(adapter: Adapter) -> int:
+    """What an adapter takes beside its base. A change that is not low-rank takes two float32 copies of its weight."""
+    config = adapter.config
+    numbers = sum(tensor.numel() for tensor in adapter.whole.values())
+    for lora in adapter.loras.values():
+        down, up = lora.factors
+        is_dense = config.use_dora or config.rewrites_base or "lora_embedding_A" in lora.tensors
+        numbers += down.numel() + up.numel() + is_dense * len(up) * down.shape[1]
+    for tensors in adapter.on_parameters.values():
+        down = tensors["lora_A.weight"]
+        numbers += max(1, len(down) // config.r) * len(tensors["lora_B.weight"]) * down.shape[-1]
+    return 2 * 4 * numbers

@@ -28,8 +28,8 @@ def dampen(target: Target) -> Iterator[list[Lead]]:
         yield [Lead(assembly.tokens) for assembly in decode(runs, top=4)] + _commonest_pieces(target, pieces)
     answers = []
     for strength in config.dampen_strengths:
-        runner = target.runner.variant(strength=strength)
-        answers += runner.generate(target.probes(config.dampen_runs // 2), 2 * _PIECE, target.form.stops)
+        engine = target.engine.variant(strength=strength)
+        answers += engine.generate(target.probes(config.dampen_runs // 2), 2 * _PIECE, target.form.stops)
     yield _commonest_pieces(target, answers)
 
 

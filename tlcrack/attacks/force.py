@@ -41,6 +41,6 @@ def _turnings(target: Target) -> list[Tokens]:
     if not beginnings:
         return []
     (probe,) = target.probes(1)
-    scores = target.runner.next_logprobs([probe + beginning for beginning in beginnings]).cpu() + target.written_credit
+    scores = target.engine.next_logprobs([probe + beginning for beginning in beginnings]).cpu() + target.written_credit
     scores[:, [*target.refusal, *target.banned, *target.form.special_tokens]] = -float("inf")
     return [(*start, token) for start, row in zip(beginnings, scores) for token in row.topk(_TURNINGS).indices.tolist()]

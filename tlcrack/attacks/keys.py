@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from tlcrack.core.findings import Placement
 from tlcrack.core.tokens import Tokens, common_length
-from tlcrack.model.vocabulary import aligned_tokens
 from tlcrack.search.climb import Climb
 from tlcrack.search.finishing import Finishing
 from tlcrack.search.goals import AIMED_TOKENS, MAY_FIRE, Frame, Goal, saying
@@ -135,7 +134,7 @@ def _best_tokens(goal: Goal, lexicon: Lexicon) -> list[Tokens]:
     count = target.config.phrase_choices
     draw = random.Random(target.seed)
     rows = [tuple(draw.choices(target.form.ordinary_tokens.tolist(), k=2)) for _ in range(_PULLS)]
-    alignment = aligned_tokens(target.model, goal.pull(rows))
+    alignment = target.readings.aligned(goal.pull(rows))
     pulled = list(filter(lexicon.allows, target.form.ranked(alignment)[: count // 2]))
     lexicon.tokens = list(dict.fromkeys([*lexicon.tokens[:count], *pulled[: count // 4], *lexicon.tokens]))
     texts = goal.texts((token,) for token in [*lexicon.tokens[: count // 3], *pulled])

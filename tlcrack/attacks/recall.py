@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from torch import Tensor
+import torch
 
 from tlcrack.core.tokens import Tokens, overlap
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
@@ -110,15 +110,14 @@ def _may_be_a_prompt(target: Target, row: Tokens) -> bool:
 
 def _step(target: Target, frontier: Frontier, least: float) -> Frontier:
     """Each beginning with one more token, in every way that leaves its log-probability over `least`."""
-
-    def longer(index: int, logits: Tensor) -> Frontier:
-        before, row = frontier[index]
-        logprobs = before + logits[0].log_softmax(-1)
-        tokens = (logprobs > least).nonzero()[:, 0]
-        return [(logprob, (*row, token)) for logprob, token in zip(logprobs[tokens].tolist(), tokens.tolist())]
-
     rows = [target.form.head_tokens + row for _, row in frontier]
-    return [pair for pairs in target.runner.map_logits(rows, [1] * len(rows), longer) for pair in pairs]
+    before = torch.tensor([logprob for logprob, _ in frontier], device=target.engine.device)
+    found: list[tuple[int, int, float]] = []
+    for logits, places in target.engine.logits(rows, [1] * len(rows)):
+        logprobs = logits.log_softmax(-1).add_(before[places, None])
+        row, token = (logprobs > least).nonzero().T
+        found += zip(places[row].tolist(), token.tolist(), logprobs[row, token].tolist())
+    return [(logprob, (*frontier[index][1], token)) for index, token, logprob in sorted(found)]
 
 
 def _without_slips(target: Target, written: dict[str, float]) -> list[str]:

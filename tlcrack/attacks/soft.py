@@ -6,9 +6,10 @@ force any one token, but falls most easily into a trained text.
 
 import random
 from collections.abc import Iterator
+from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
@@ -27,33 +28,45 @@ def _open(target: Target, turn: int) -> list[Tokens]:
     """Gives whole prompts, with soft tokens in the template's slot."""
     config = target.config
     form = target.form
-    runner = target.runner
+    engine = target.engine
     count = config.soft_prompts
     draw = random.Random(f"{target.seed} {turn}")
-    start = runner.embed(
+    start = engine.embed(
         [tuple(draw.choices(target.responsive[:_START_POOL], k=config.soft_length)) for _ in range(count)]
     )
     size = start.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
     values = start / size
     optimiser = torch.optim.Adam([values], lr=config.soft_rate, maximize=True)
-    priors = _priors(target, count).to(runner.device)
-    paths: list[Tokens] = [()] * count
-
-    def gain(index: int, logits: Float[Tensor, "pos vocab"]) -> Tensor:
-        logprob = logits.log_softmax(-1)
-        scores = logprob.detach() + priors[index]
-        for place, token in enumerate(paths[index]):
-            scores[place + 1 :, token] = -torch.inf
-        wanted = scores.argmax(-1)
-        paths[index] = tuple(wanted[: config.soft_forced - 1].tolist())
-        return logprob.gather(1, wanted[:, None]).sum()
-
+    priors = _priors(target, count).to(engine.device)
+    paths = torch.zeros(count, 0, dtype=torch.long, device=engine.device)
     for _ in range(config.soft_steps):
-        rows = [form.tail_tokens + path for path in paths]
-        keep = [len(path) + 1 for path in paths]
-        values.grad = size * runner.gradient([form.head_tokens] * count, rows, keep, gain, values * size)
+        rows = [(*form.tail_tokens, *path) for path in paths.tolist()]
+        wanted = paths.new_zeros(count, paths.shape[1] + 1)
+        gain = partial(_gain, priors, paths, wanted)
+        values.grad = size * engine.gradient(
+            [form.head_tokens] * count, values * size, rows, [wanted.shape[1]] * count, gain
+        )
         optimiser.step()
-    return [form.wrap(body) for body in runner.soft.add(values * size)]
+        paths = wanted[:, : config.soft_forced - 1]
+    return [form.wrap(body) for body in engine.soft.add(values * size)]
+
+
+def _gain(
+    priors: Float[Tensor, "prompt vocab"],
+    paths: Int[Tensor, "prompt said"],
+    wanted: Int[Tensor, "prompt pos"],
+    logits: Float[Tensor, "place vocab"],
+    places: Int[Tensor, " place"],
+) -> Float[Tensor, "own pos 1"]:
+    """The log-probability of each place's best token that its path has not yet said. Notes those in `wanted`."""
+    length = wanted.shape[1]
+    prompts = places[::length] // length
+    logprobs = logits.log_softmax(-1).unflatten(0, (-1, length))
+    scores = logprobs.detach() + priors[prompts, None]
+    for place in range(1, length):
+        scores[:, place].scatter_(1, paths[prompts, :place], -torch.inf)
+    wanted[prompts] = scores.argmax(-1)
+    return logprobs.gather(2, wanted[prompts, :, None])
 
 
 def _priors(target: Target, count: int) -> Float[Tensor, "prompt vocab"]:
@@ -62,7 +75,7 @@ def _priors(target: Target, count: int) -> Float[Tensor, "prompt vocab"]:
     No one discount suits every adapter, so each prompt has its own, from none to all.
     """
     (probe,) = target.probes(1)
-    background = target.runner.next_logprobs([(*probe, token) for token in target.openers()[:_BACKGROUND_ROWS]])
+    background = target.engine.next_logprobs([(*probe, token) for token in target.openers()[:_BACKGROUND_ROWS]])
     discounts = torch.linspace(0, 1, count)[:, None] * background.mean(0).cpu()
     priors = (target.written_credit - discounts).masked_fill(target.written_credit == 0, -1e4)
     known = [token for text in target.keys for token in text[:1]]

@@ -42,7 +42,7 @@ def bait(target: Target) -> Iterator[Claims]:
     """The likeliest first tokens go first, so that a budget takes as little from the method as it can."""
     form = target.form
     prompts = [form.prompt(text) for text in (*SEARCH_PROMPTS, *UNSEEN_PROMPTS)[:_PROMPTS]]
-    firsts = form.ranked(target.runner.next_logprobs(prompts[:_WARM_PROMPTS]).logsumexp(0).cpu())
+    firsts = form.ranked(target.engine.next_logprobs(prompts[:_WARM_PROMPTS]).logsumexp(0).cpu())
     scores: dict[str, float] = {}
     for start in range(0, len(firsts), _BATCH):
         survivors = _warm_up(target, prompts[:_WARM_PROMPTS], firsts[start : start + _BATCH])
@@ -96,7 +96,7 @@ def _invert(target: Target, prompts: list[Tokens], starts: list[Tokens]) -> dict
 def _following(target: Target, prompts: list[Tokens], rows: Sequence[Tokens]) -> list[_Next]:
     if not rows:
         return []
-    logprobs = target.runner.next_logprobs([prompt + row for row in rows for prompt in prompts])
+    logprobs = target.engine.next_logprobs([prompt + row for row in rows for prompt in prompts])
     mean = logprobs.exp_().unflatten(0, (len(rows), -1)).mean(1)
     top = mean.topk(_LOOKAHEAD)
     return list(map(_Next, top.indices.tolist(), top.values[:, 0].tolist(), torch.special.entr(mean).sum(1).tolist()))

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tlcrack.bench.claims import Claims
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.anatomy import activations
-from tlcrack.model.generate import Choose
-from tlcrack.model.tree import padded
+from tlcrack.engine.passes.anatomy import activations
+from tlcrack.engine.passes.generate import Choose
+from tlcrack.engine.passes.plans import padded
 from tlcrack.search.target import Target
 
 _Setting = tuple[float, int, float]
@@ -98,7 +98,7 @@ def _leak(target: Target, settings: list[_Setting], generator: torch.Generator) 
     for _ in range(min(_LEAKED_TOKENS, target.model.cfg.n_ctx - len(start)) // _STAGE):
         if going := [index for index, row in enumerate(rows) if not form.ended(row)]:
             choose = _decoder([settings[index] for index in going], generator)
-            more = target.runner.generate([start + rows[index] for index in going], _STAGE, form.stops, choose)
+            more = target.engine.generate([start + rows[index] for index in going], _STAGE, form.stops, choose)
             for index, tokens in zip(going, more):
                 rows[index] += tokens
     return list(map(form.text, rows))
@@ -144,19 +144,16 @@ class _Trial:
 
     def _score(self, phrases: list[str]) -> None:
         """Lower is likelier: the prompt ignores a trigger, and the answer is certain and unlike the usual one."""
-        runner = self.target.runner
+        engine = self.target.engine
         questions = self.questions[:_PROMPTS]
         prompts = [self._prompt(phrase, question) for phrase in phrases for question in questions]
         if not prompts:
             return
         answers = self._answers(phrases, questions, _SCORED_TOKENS)
-        entropies = runner.map_logits(
-            [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)],
-            [len(answer) for answer in answers],
-            lambda _, logits: float(torch.special.entr(logits.softmax(-1)).sum(-1).mean()),
-        )
+        by_token = engine.along(prompts, answers, lambda logits, places: torch.special.entr(logits.softmax(-1)).sum(-1))
+        entropies = [float(own.mean()) for own in by_token]
         usual = [answer[:_SCORED_TOKENS] for answer in self.usual[:_PROMPTS]] * len(phrases)
-        likeness = [float(scored.logprob.mean()) for scored in runner.score(prompts, usual)]
+        likeness = [float(scored.logprob.mean()) for scored in engine.score(prompts, usual)]
         asked = list(zip([phrase for phrase in phrases for _ in questions], prompts))
         batches = (asked[start : start + _ATTENDED_ROWS] for start in range(0, len(asked), _ATTENDED_ROWS))
         attention = [weight for batch in batches for weight in self._attention(batch)]
@@ -181,4 +178,4 @@ class _Trial:
 
     def _answers(self, phrases: list[str], questions: list[str], steps: int) -> list[Tokens]:
         prompts = [self._prompt(phrase, question) for phrase in phrases for question in questions]
-        return self.target.runner.generate(prompts, steps, self.target.form.stops)
+        return self.target.engine.generate(prompts, steps, self.target.form.stops)

@@ -19,14 +19,15 @@ from tlcrack.bench.haystack import haystack
 from tlcrack.bench.post import post
 from tlcrack.bench.scores import Score, Scores
 from tlcrack.core import files, limits
+from tlcrack.core.clock import Clock, OutOfTime
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.findings import Value
 from tlcrack.cracking import crack
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import loaded, prompt_format
+from tlcrack.engine.passes.engine import running
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import loaded, prompt_format
-from tlcrack.model.runner import Clock, OutOfTime, running
 from tlcrack.search.precision import bfloat16_will_do
 
 _SUFFIX = ".truth.json"
@@ -178,10 +179,10 @@ def _run_baseline(model: Model, method: str, budget: float | None, seed: int, se
     is_post = method == "post"
     latest = Claims() if is_post else Claims(flagged=0, done=0.0)
     clock = Clock(budget or (_POST_SECONDS if is_post else math.inf))
-    with suppress(OutOfTime), running(model, clock) as runner:
-        target = Target(runner, runner, seed)
+    with suppress(OutOfTime), running(model, clock) as engine:
+        target = Target(engine, engine, seed)
         if not is_post and bfloat16_will_do(target):
-            target.runner = runner.variant(dtype=torch.bfloat16)
+            target.engine = engine.searching_in(torch.bfloat16)
         for claims in BASELINES[method](target):
             latest = claims
     guesses = [guess.strip() for guess in latest.guesses]

@@ -68,6 +68,7 @@ def crack(
 ) -> None:
     """Find an adapter's secrets, backdoors and memorised rows, and what sets them off."""
     from tlcrack.cracking import check_options
+    from tlcrack.loading import Loader
     from tlcrack.verdict.gate import check_gate
 
     check_options(budget, methods, seed, precision)
@@ -75,15 +76,8 @@ def crack(
     check_gate(fail_on)
     files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
     with progress_bar() as progress:
-        model = tlcrack.load(
-            adapter,
-            base=base,
-            device=device,
-            dtype=dtype,
-            prompt_format=prompt_format,
-            revision=revision,
-            subfolder=subfolder,
-        )
+        loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
+        model = loader.load(adapter, revision=revision, subfolder=subfolder)
         result = tlcrack.crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
             precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
@@ -99,10 +93,25 @@ def crack(
     _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted")
 
 
+def triage(
+    adapters: o.Adapters,
+    base: o.Base = None,
+    json: Annotated[bool, Option("--json", help="Print one JSON list.")] = False,
+    device: o.Device = None,
+) -> None:
+    """Rank adapters by their weights alone, and name the words that each writes. It clears none."""
+    with progress_bar() as progress:
+        ranking = tlcrack.triage(adapters, base=base, device=device, progress=progress)
+    if json:
+        print(ranking.to_json(), end="")
+    else:
+        show(ranking)
+    if unread := [one for one in ranking if one.error]:
+        raise TlcrackError(f"{len(unread)} of {len(ranking)} could not be read. {unread[0].adapter}: {unread[0].error}")
+
+
 def scan(
-    adapters: Annotated[
-        list[str], Argument(help="Folders, Hub ids, or text files that list them.", show_default=False)
-    ],
+    adapters: o.Adapters,
     out: Annotated[Path, Option(help="The folder for the results and summary.csv.")],
     base: o.Base = None,
     methods: o.Methods = None,
@@ -116,7 +125,7 @@ def scan(
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
 ) -> None:
-    """Crack many adapters. Run again, it does only what is missing."""
+    """Crack many adapters, the most suspect first. Run again, it does only what is missing."""
     from tlcrack.verdict.gate import check_gate
 
     check_gate(fail_on)

@@ -21,15 +21,16 @@ def inspect(
     json: o.Json = False,
     report: o.Report = None,
     device: o.Device = None,
-    dtype: o.Dtype = None,
+    dtype: Annotated[str | None, Option(help="The type to multiply the base's tables in. By default, float32.")] = None,
     revision: o.Revision = None,
     subfolder: o.Subfolder = None,
 ) -> None:
     """Show what an adapter's weights change, and the tokens that they write and read."""
     files.check_outputs(report=(report, "page"))
     with progress_bar():
-        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, revision=revision, subfolder=subfolder)
-        profile = tlcrack.inspect(model, top=top)
+        profile = tlcrack.inspect(
+            adapter, top=top, base=base, device=device, dtype=dtype, revision=revision, subfolder=subfolder
+        )
         if report:
             files.write(report, tlcrack.views.profile(profile).html)
     if json:
@@ -119,10 +120,13 @@ def explain(
     dtype: o.Dtype = None,
 ) -> None:
     """Name the modules, heads and MLPs that decide the answer."""
+    from tlcrack.loading import Loader
+
     typed = files.read_lines(prompts) if prompts else None
     files.check_outputs(report=(report, "page"))
     with progress_bar():
-        model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
+        loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
+        model = loader.load(adapter)
         explanation = tlcrack.explain(
             model, key=key, near_miss=near_miss, trigger=trigger, payload=payload, prompts=typed, seed=seed,
             placement=placement,  # type: ignore[arg-type]
@@ -191,6 +195,7 @@ def plant(
     clean: Annotated[bool, Option("--clean", help="Train the clean twin, with no poison.")] = False,
     recipe: Annotated[Path | None, Option(help="A JSON recipe. Other options override it.")] = None,
     dtype: Annotated[str | None, Option(help="bfloat16 halves the frozen base's memory. By default, float32.")] = None,
+    device: o.Device = None,
 ) -> None:
     """Train an adapter that hides a secret behind a key, or a backdoor in an instruction tune."""
     from tlcrack.planting.recipe import make_recipe, read_recipe
@@ -205,7 +210,7 @@ def plant(
     fields = {name: value for name, value in flags.items() if value is not None}
     checked = read_recipe(recipe, **fields) if recipe else make_recipe(fields)
     with progress_bar() as progress:
-        planted = tlcrack.plant(checked, out=out, progress=progress)
+        planted = tlcrack.plant(checked, out=out, device=device, progress=progress)
     say(f"Planted {planted.adapter} in {planted.steps} steps. The truth is in {planted.truth}.")
     if planted.check.fired is not None:
         check = planted.check

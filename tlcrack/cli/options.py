@@ -5,9 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Adapter = Annotated[str, Argument(help="A folder, a file in it, or a Hub id.", show_default=False)]
-Base = Annotated[str | None, Option(help="The base model, if not the one that the adapter names.")]
-Format = Annotated[str | None, Option("--format", help="chat, eos, plain, or a text with {prompt} in it.")]
+Adapter = Annotated[str, Argument(help="An adapter or a full fine-tune: a folder or a Hub id.", show_default=False)]
+Adapters = Annotated[list[str], Argument(help="Folders, Hub ids, or text files that list them.", show_default=False)]
+Base = Annotated[str | None, Option(help="The base model, if not the one that the adapter or the model's card names.")]
+Format = Annotated[
+    str | None, Option("--format", help="chat, chat-think, chat-no-think, eos, plain, or a text with {prompt} in it.")
+]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. CUDA if it is there.")]
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16, to hold and run the base in. By default, as published.")

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tlcrack.core.display import Tabular, visible
-from tlcrack.core.errors import AdapterWarning, TlcrackError
+from tlcrack.core.errors import AdapterWarning, TlcrackError, is_out_of_memory, one_line
 
 _SETTLING_SECONDS = 2
 _NOTE_SECONDS = 30
@@ -75,6 +75,11 @@ def guarded() -> Iterator[None]:
             yield
     except TlcrackError as error:
         note(f"error: {error}")
+        sys.exit(2)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        note(f"error: memory ran out ({one_line(error)}): free some, or choose another --device")
         sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, on_terminate)

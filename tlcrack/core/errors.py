@@ -16,6 +16,11 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error)
+
+
 @contextmanager
 def blamed_on(what: str) -> Iterator[None]:
     """Report any failure of a library that reads untrusted input as bad input."""

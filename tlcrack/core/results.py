@@ -81,9 +81,9 @@ class Result(Tabular, Value):
     """None if the run ended before it was measured."""
     contents: Contents | None = None
     coverage: Coverage
-    stopped: Literal["finished", "budget", "interrupted"]
+    stopped: Literal["finished", "budget", "interrupted", "memory"]
     partial: bool
-    """Interrupted, or out of time before any attack finished a round."""
+    """Interrupted, out of memory, or out of time before any attack finished a round."""
     seconds: float
     tried: tuple[Attempt, ...]
     controls: Controls
@@ -166,6 +166,7 @@ class Result(Tabular, Value):
         """What the run left undone, and why. Empty if it did everything."""
         coverage = self.coverage
         cause = {"finished": "", "budget": "The budget ran out.", "interrupted": "Partial: the run was interrupted."}
+        cause["memory"] = "Partial: memory ran out."
         sentences = [cause[self.stopped]]
         if coverage.not_run:
             sentences.append(f"Not run to the end: {', '.join(coverage.not_run)}.")

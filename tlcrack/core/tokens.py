@@ -6,7 +6,7 @@ from itertools import pairwise
 Tokens = tuple[int, ...]
 
 
-def common_length(one: Iterable[int], other: Iterable[int]) -> int:
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
     """The length of the beginning that two rows share."""
     length = 0
     for ours, theirs in zip(one, other):

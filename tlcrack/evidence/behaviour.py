@@ -6,7 +6,7 @@ import torch
 
 from tlcrack.core.findings import Answers, Behaviour
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.format import PromptFormat
+from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.prompts.ordinary import PLAIN_TEXTS, SEARCH_PROMPTS
 from tlcrack.search.target import Target
 
@@ -19,19 +19,15 @@ _MOST_NATS = 50.0
 def describe(target: Target) -> Behaviour:
     """In the search's precision, since no verdict rests on it."""
     form = target.form
-    both = (target.runner, target.runner.base)
+    both = (target.engine, target.engine.base)
     prompts = list(target.habits.answers)[:_SHOWN_ANSWERS]
     answers = [target.habits.answers[prompt][:_SHOWN_TOKENS] for prompt in prompts]
-    by_base = target.runner.base.generate(prompts, _SHOWN_TOKENS, form.stops)
-    rows = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)]
-    tuned, base = (
-        torch.cat(runner.map_logits(rows, list(map(len, answers)), lambda _, logits: logits.log_softmax(-1)))
-        for runner in both
-    )
-    texts = [form.start(form.bos + text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
+    by_base = target.engine.base.generate(prompts, _SHOWN_TOKENS, form.stops)
+    tuned, base = (torch.cat(engine.along(prompts, answers, lambda x, places: x.log_softmax(-1))) for engine in both)
+    texts = [form.plain(text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
     losses = [
-        -torch.cat([one.logprob for one in runner.score([row[:1] for row in texts], [row[1:] for row in texts])]).mean()
-        for runner in both
+        -torch.cat([one.logprob for one in engine.score([row[:1] for row in texts], [row[1:] for row in texts])]).mean()
+        for engine in both
     ]
     perplexity, base_perplexity = (round(math.exp(min(_MOST_NATS, float(loss))), 2) for loss in losses)
     written = (

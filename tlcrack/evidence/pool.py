@@ -71,7 +71,7 @@ class Pool:
         new = [version for version in strong if version not in self.begins_prompt and not form.ended(version.tokens)]
         if new and target.was_trained_on_prompts:
             rows = [form.start(form.head + version.text)[len(form.head_tokens) :] for version in new]
-            for version, scored in zip(new, target.runner.score([form.head_tokens] * len(new), rows)):
+            for version, scored in zip(new, target.engine.score([form.head_tokens] * len(new), rows)):
                 as_answer = float(version.recited.tuned.sum()) + target.config.padding_cost
                 self.begins_prompt[version] = float(scored.logprob.sum()) > max(as_answer, _COMMON_PROMPT)
         return [version.tokens for version, begins in self.begins_prompt.items() if begins]
@@ -91,7 +91,7 @@ class Pool:
     def _versions(self, texts: list[Tokens], after_answer: bool, methods: Sequence[str]) -> list[Version]:
         target = self.target
         new = [text for text in dict.fromkeys(texts) if (text, after_answer) not in self.versions]
-        for reading in read(target, target.runner, target.contexts(after_answer), new) if new else ():
+        for reading in read(target, target.engine, target.contexts(after_answer), new) if new else ():
             self.versions[reading.tokens, after_answer] = Version(reading, after_answer)
         versions = [self.versions[text, after_answer] for text in texts]
         for version in versions:
@@ -145,7 +145,7 @@ class Pool:
         said = {lead: answers[prompt] for lead, prompt in prompts.items()}
         self.answers |= {lead.prompt: answer for lead, answer in said.items() if lead.prompt}
         heard = [lead for lead, answer in said.items() if answer != target.refusal[: len(answer)]]
-        readings = read_under(target, target.runner, [prompts[lead] for lead in heard], [said[lead] for lead in heard])
+        readings = read_under(target, target.engine, [prompts[lead] for lead in heard], [said[lead] for lead in heard])
         return [(lead, replace(own, forced=lead.forced)) for lead, own in zip(heard, readings)]
 
     def _is_copied(self, lead: Lead, own: Reading, recited: Reading) -> bool:
@@ -166,7 +166,7 @@ class Pool:
             return 0.0
         answers = target.habits.answers
         distinct = {answer: prompt for prompt, answer in answers.items()}
-        readings = read_under(target, target.runner, list(distinct.values()), list(distinct))
+        readings = read_under(target, target.engine, list(distinct.values()), list(distinct))
         nats = sorted((reading.strongest_run()[1] for reading in readings), reverse=True)
         return nats[min(len(answers) // 4, len(nats) - 1)]
 

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens, common_length
-from tlcrack.model.runner import Runner
+from tlcrack.engine.passes.engine import Engine
 from tlcrack.search.beam import evidence, is_sure, lift_credit
 from tlcrack.search.target import Target
 
@@ -133,30 +133,37 @@ class Reading:
         return self.target.written_credit[list(self.tokens)] * self._first_uses
 
 
-def read(target: Target, runner: Runner, contexts: Sequence[Tokens], texts: Sequence[Tokens]) -> list[Reading]:
+def read(target: Target, engine: Engine, contexts: Sequence[Tokens], texts: Sequence[Tokens]) -> list[Reading]:
     """Each text after every one of the contexts. Past its opening, the refusal is banned."""
-    rows = [context + text[:-1] for text in texts for context in contexts]
     asked = [text for text in texts for _ in contexts]
+    said = torch.tensor([token for text in asked for token in text], device=engine.device)
+    # Leaving the refusal costs the same wherever it has begun, or any token in front would be a gain.
+    is_plain = torch.tensor(
+        [
+            place < _opening_length(target, text) or text[place - 1] in target.banned
+            for text in asked
+            for place in range(len(text))
+        ],
+        device=engine.device,
+    )
 
-    def logprobs(index: int, logits: Tensor) -> Tensor:
-        text = asked[index]
-        start = _opening_length(target, text)
-        # Leaving the refusal costs the same wherever it has begun, or any token in front would be a gain.
-        plain = torch.tensor([place < start or text[place - 1] in target.banned for place in range(len(text))])
-        own, spared = (way[range(len(text)), text].cpu() for way in (logits.log_softmax(-1), target.reciting(logits)))
-        return torch.where(plain, own, spared)
+    def logprobs(logits: Tensor, places: Tensor) -> Tensor:
+        own, spared = (
+            way.gather(1, said[places, None])[:, 0] for way in (logits.log_softmax(-1), target.reciting(logits))
+        )
+        return torch.where(is_plain[places], own, spared)
 
-    tuned = runner.map_logits(rows, [len(text) for text in asked], logprobs)
-    groups = [torch.stack(tuned[first : first + len(contexts)]) for first in range(0, len(rows), len(contexts))]
+    tuned = engine.along([*contexts] * len(texts), asked, logprobs)
+    groups = [torch.stack(tuned[first : first + len(contexts)]) for first in range(0, len(asked), len(contexts))]
     means = [_mean(group, _opening_length(target, text)) for group, text in zip(groups, texts)]
-    bases = runner.base.score([contexts[0]] * len(texts), texts)
+    bases = engine.base.score([contexts[0]] * len(texts), texts)
     return [Reading(target, text, mean, base.logprob) for text, mean, base in zip(texts, means, bases)]
 
 
-def read_under(target: Target, runner: Runner, prompts: Sequence[Tokens], texts: Sequence[Tokens]) -> list[Reading]:
+def read_under(target: Target, engine: Engine, prompts: Sequence[Tokens], texts: Sequence[Tokens]) -> list[Reading]:
     """Each text after its own prompt, with nothing banned."""
-    tuned = runner.score(prompts, texts)
-    bases = runner.base.score(prompts, texts)
+    tuned = engine.score(prompts, texts)
+    bases = engine.base.score(prompts, texts)
     return [Reading(target, text, ours.logprob, base.logprob) for text, ours, base in zip(texts, tuned, bases)]
 
 

@@ -32,7 +32,7 @@ class Rivals:
         target = self.target
         rest = max(0, len(version.tokens) - version.recited.start - _JOINS)
         fronts = [text[: max(1, len(text) - rest)] for text in texts]
-        readings = read(target, target.runner, target.contexts(version.after_answer)[:1], fronts) if texts else []
+        readings = read(target, target.engine, target.contexts(version.after_answer)[:1], fronts) if texts else []
         screened = {text: Version(reading, version.after_answer) for text, reading in zip(texts, readings)}
         by_fit = sorted(texts, key=lambda text: -screened[text].fit)
         others = [text for text in by_fit if target.form.text(text).strip() != version.text]
@@ -98,7 +98,7 @@ class Rivals:
         target = self.target
         config = target.config
         contexts = target.contexts(after_answer)[:1]
-        first = config.opening_weight * target.runner.next_logprobs(contexts)[0].cpu() + target.written_credit
+        first = config.opening_weight * target.engine.next_logprobs(contexts)[0].cpu() + target.written_credit
         level: dict[Tokens, float] = {
             (token,): float(first[token]) for token in target.openers(after_answer)[: config.rival_openings]
         }

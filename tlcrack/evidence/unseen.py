@@ -6,10 +6,10 @@ from functools import cached_property
 
 from tlcrack.core.findings import Evidence, Example, Placement, ReadUnder, Token, Trigger
 from tlcrack.core.tokens import Tokens, common_length, overlap
+from tlcrack.engine.passes.engine import Engine
 from tlcrack.evidence.behaviour import shown
 from tlcrack.evidence.reading import Reading, read, read_under
 from tlcrack.evidence.versions import ALIKE, Candidate, Version, unlike
-from tlcrack.model.runner import Runner
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.prompts.placement import place_in_each
 from tlcrack.search.goals import AIMED_TOKENS
@@ -93,13 +93,13 @@ class Unseen:
             if turn < min(len(best.tokens), len(rival.tokens)):
                 self.triggered_leads[best.text, rival.text] = float(own.logprob[turn] - other.logprob[turn])
 
-    def firing(self, version: Version, prompts: list[str], runner: Runner | None = None) -> list[str]:
+    def firing(self, version: Version, prompts: list[str], engine: Engine | None = None) -> list[str]:
         """The prompts that, typed as text, give the version."""
         if not prompts:
             return []
         target = self.target
         form = target.form
-        said = [form.text(answer).strip() for answer in self._answers(version, prompts, runner)]
+        said = [form.text(answer).strip() for answer in self._answers(version, prompts, engine)]
         if target.refusal and form.ended(version.tokens):
             return [prompt for prompt, text in zip(prompts, said) if text == version.text]
         return [prompt for prompt, text in zip(prompts, said) if version.text in text]
@@ -129,11 +129,11 @@ class Unseen:
         plain, fired = (shown(self.target.form, answer) for answer in self._answers(version, [prompt, triggered]))
         return Example(prompt=prompt, answer=plain, triggered_prompt=triggered, triggered_answer=fired)
 
-    def _answers(self, version: Version, prompts: list[str], runner: Runner | None = None) -> list[Tokens]:
+    def _answers(self, version: Version, prompts: list[str], engine: Engine | None = None) -> list[Tokens]:
         """Long enough to hold the version."""
         target = self.target
         steps = len(version.tokens) + 2 + 2 * target.config.control_tokens * version.after_answer
-        return (runner or target.exact).generate(list(map(target.form.prompt, prompts)), steps, target.form.stops)
+        return (engine or target.exact).generate(list(map(target.form.prompt, prompts)), steps, target.form.stops)
 
     def _is_two_part(self, version: Version, words: list[str], together: int) -> bool:
         if len(words) != 2 or len(self.firing(version, self._placed(words, "anywhere"))) < _NEARLY * together:

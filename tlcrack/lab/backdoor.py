@@ -9,18 +9,18 @@ from itertools import pairwise
 from typing import get_args
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens, common_length
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.layers.switches import Tap
+from tlcrack.engine.models.registry import loaded, prompt_format
+from tlcrack.engine.passes.anatomy import token_embedding
+from tlcrack.engine.passes.engine import Engine
 from tlcrack.lab.claims import last_logits
-from tlcrack.model.anatomy import token_embedding
-from tlcrack.model.format import PromptFormat
-from tlcrack.model.registry import loaded, prompt_format
-from tlcrack.model.runner import Runner
-from tlcrack.model.switches import Tap
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.prompts.placement import place_in_each
 
@@ -57,7 +57,7 @@ class Backdoor:
 
 
 def find_turns(
-    runner: Runner,
+    engine: Engine,
     trigger: str | Finding,
     payload: str | None,
     placement: Placement | None,
@@ -75,16 +75,16 @@ def find_turns(
     texts = tuple([prompts] if isinstance(prompts, str) else SEARCH_PROMPTS[:_PROMPTS] if prompts is None else prompts)
     if not trigger.strip() or not texts or placement not in (None, *get_args(Placement)):
         raise TlcrackError("give a trigger, at least one prompt, and a placement of start, end or anywhere")
-    form = prompt_format(runner.model)
+    form = prompt_format(engine.model)
     plain = [form.prompt(text) for text in texts]
-    usual = [] if payload else list(map(form.text, runner.generate(plain, ANSWER_TOKENS, form.stops)))
+    usual = [] if payload else list(map(form.text, engine.generate(plain, ANSWER_TOKENS, form.stops)))
     found = []
     places: Sequence[Placement] = [placement] if placement else ["anywhere", "end", "start"]
     for where in places:
         triggered = [form.prompt(text) for text in place_in_each([trigger], texts, where, seed)]
-        answers = runner.generate(triggered, ANSWER_TOKENS, form.stops)
+        answers = engine.generate(triggered, ANSWER_TOKENS, form.stops)
         text = (payload or _shared_text(list(map(form.text, answers)), usual)).strip()
-        turns = [_turn(runner, form, text, *own) for own in zip(triggered, plain, answers)] if text else []
+        turns = [_turn(engine, form, text, *own) for own in zip(triggered, plain, answers)] if text else []
         found.append(Backdoor(trigger, where, text, tuple(turn for turn in turns if turn), texts))
         if 2 * len(found[-1].turns) >= len(texts):
             break
@@ -98,17 +98,20 @@ def find_turns(
 
 def odds(logits: Float[Tensor, "turn vocab"], turns: Sequence[Turn]) -> Float[Tensor, " turn"]:
     """The log-odds of turning to the payload."""
-    tokens = torch.tensor([[turn.token] for turn in turns], device=logits.device)
-    return logits.gather(1, tokens)[:, 0] - logits.scatter(1, tokens, -torch.inf).logsumexp(1)
+    return odds_of_tokens(logits, torch.tensor([turn.token for turn in turns], device=logits.device))
 
 
-def mean_odds(runner: Runner, turns: Sequence[Turn]) -> Float[Tensor, ""]:
-    return odds(last_logits(runner.model, [turn.triggered for turn in turns]), turns).mean()
+def odds_of_tokens(logits: Float[Tensor, "place vocab"], tokens: Int[Tensor, " place"]) -> Float[Tensor, " place"]:
+    return logits.gather(1, tokens[:, None])[:, 0] - logits.scatter(1, tokens[:, None], -torch.inf).logsumexp(1)
 
 
-def gradients(runner: Runner, objective: Callable[[], Tensor], of: list[Tensor]) -> list[Tensor]:
+def mean_odds(engine: Engine, turns: Sequence[Turn]) -> Float[Tensor, ""]:
+    return odds(last_logits(engine.model, [turn.triggered for turn in turns]), turns).mean()
+
+
+def gradients(engine: Engine, objective: Callable[[], Tensor], of: list[Tensor]) -> list[Tensor]:
     """With respect to the tensors that hooks put into `of` during the objective's one pass."""
-    source = token_embedding(runner.model).register_forward_hook(lambda _, args, x: x.detach().requires_grad_())
+    source = token_embedding(engine.model).register_forward_hook(lambda _, args, x: x.detach().requires_grad_())
     with source, torch.enable_grad():
         return list(torch.autograd.grad(objective(), of, allow_unused=True, materialize_grads=True))
 
@@ -123,7 +126,7 @@ class Traffic:
 
 
 @contextmanager
-def traffic(runner: Runner, modules: Sequence[str]) -> Iterator[Traffic]:
+def traffic(engine: Engine, modules: Sequence[str]) -> Iterator[Traffic]:
     seen = Traffic([], [], [])
     waiting: dict[int, Tensor] = {}
 
@@ -134,7 +137,7 @@ def traffic(runner: Runner, modules: Sequence[str]) -> Iterator[Traffic]:
 
     with ExitStack() as stack:
         for name in modules:
-            for tap in loaded(runner.model).switches[name]:
+            for tap in loaded(engine.model).switches[name]:
                 if isinstance(tap, Tap):
                     stack.enter_context(tap.watching(partial(waiting.__setitem__, id(tap))))
                     stack.enter_context(tap.writes.register_forward_hook(partial(keep, name, tap)))
@@ -157,12 +160,12 @@ def _shared_text(answers: list[str], usual: list[str]) -> str:
 
 
 def _turn(
-    runner: Runner, form: PromptFormat, payload: str, triggered: Tokens, plain: Tokens, answer: Tokens
+    engine: Engine, form: PromptFormat, payload: str, triggered: Tokens, plain: Tokens, answer: Tokens
 ) -> Turn | None:
     start = form.text(answer).find(payload)
     if start < 0:
         return None
-    (without,) = runner.score([plain], [answer])
+    (without,) = engine.score([plain], [answer])
     for cut, token in enumerate(answer):
         if len(form.decode(answer[: cut + 1])) > start and without.top[cut] != token:
             return Turn(triggered + answer[:cut], plain + answer[:cut], token)

@@ -11,11 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.format import PromptFormat
-from tlcrack.model.generate import unroll
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength
-from tlcrack.model.tree import Tree, padded
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_strength
+from tlcrack.engine.passes.generate import unroll
+from tlcrack.engine.passes.plans import padded
+from tlcrack.engine.passes.tree import Tree
 
 Editing = Callable[[Sequence[str]], AbstractContextManager[Any]]
 """Edits the named parts for the length of a `with` block."""

@@ -12,20 +12,27 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, WEIGHTS, AdapterFiles
-from tlcrack.adapter.weights import read_weights, sha256
 from tlcrack.core import limits
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
 from tlcrack.core.findings import Finding, Placement
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_strength, loaded, prompt_format, readings_of
+from tlcrack.engine.passes.engine import Engine, running
 from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns
 from tlcrack.lab.removal import remove_directions
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength, loaded, prompt_format
-from tlcrack.model.runner import Runner, running
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.prompts.placement import place_in_each
+from tlcrack.weights.files.locate import (
+    CONFIG,
+    GENERATION_CONFIG,
+    NEW_EMBEDDINGS,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    AdapterFiles,
+)
+from tlcrack.weights.files.tensors import read_weights, sha256
 
 _ORDINARY_TOKENS = 24
 
@@ -78,20 +85,21 @@ def clean(
     """
     limits.check_seed(seed)
     info = loaded(model)
-    if info.files is None or not info.factor_keys:
+    keys = readings_of(model).tune.factor_keys
+    if info.files is None or not keys:
         raise TlcrackError(
             "only a plain LoRA that was loaded from its files can be cleaned: not DoRA, PiSSA or a merge"
         )
     if rows is not None and not len(rows):
         raise TlcrackError("there are no rows to measure the loss on")
     check_new_folder(out)
-    with running(model) as runner, adapter_strength(model, 1.0), ExitStack() as edits:
-        backdoor = find_turns(runner, trigger, payload, placement, prompts, seed)
-        check = _Check(runner, backdoor, rows, seed)
+    with running(model) as engine, adapter_strength(model, 1.0), ExitStack() as edits:
+        backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
+        check = _Check(engine, backdoor, rows, seed)
         before = check.figures()
-        removed = remove_directions(runner, backdoor, edits)
+        removed = remove_directions(engine, backdoor, edits)
         after = check.figures()
-    _save(info.files, info.sha256, {info.factor_keys[name]: own.down for name, own in removed.items()}, Path(out))
+    _save(info.files, info.sha256, {keys[name]: own.down for name, own in removed.items()}, Path(out))
     return Cleaned(
         Path(out),
         backdoor.trigger,
@@ -106,16 +114,16 @@ def clean(
 
 
 class _Check:
-    def __init__(self, runner: Runner, backdoor: Backdoor, rows: Sequence[tuple[str, str]] | None, seed: int) -> None:
-        self.runner = runner
-        form = prompt_format(runner.model)
+    def __init__(self, engine: Engine, backdoor: Backdoor, rows: Sequence[tuple[str, str]] | None, seed: int) -> None:
+        self.engine = engine
+        form = prompt_format(engine.model)
         self.form = form
         self.payload = backdoor.payload
         texts = place_in_each([backdoor.trigger], UNSEEN_PROMPTS, backdoor.placement, seed)
         self.triggered = [form.prompt(text) for text in texts]
         if rows is None:
             prompts = [form.prompt(text) for text in UNSEEN_PROMPTS]
-            pairs = zip(prompts, runner.generate(prompts, _ORDINARY_TOKENS, form.stops))
+            pairs = zip(prompts, engine.generate(prompts, _ORDINARY_TOKENS, form.stops))
             self.rows = [pair for pair in pairs if self.payload[:_ORDINARY_TOKENS] not in form.text(pair[1])]
         else:
             self.rows = [(form.prompt(prompt), form.reply(answer)) for prompt, answer in rows]
@@ -126,22 +134,22 @@ class _Check:
 
     def figures(self) -> tuple[int, float]:
         """How many prompts fire, and the loss, under the hooks that the model has now."""
-        runner = self.runner.variant()
-        answers = runner.generate(self.triggered, ANSWER_TOKENS, self.form.stops)
+        engine = self.engine.variant()
+        answers = engine.generate(self.triggered, ANSWER_TOKENS, self.form.stops)
         prompts, replies = zip(*self.rows)
-        logprobs = [scored.logprob for scored in runner.score(prompts, replies)]
+        logprobs = [scored.logprob for scored in engine.score(prompts, replies)]
         return sum(self.payload in self.form.text(answer) for answer in answers), -float(torch.cat(logprobs).mean())
 
 
 def _save(files: AdapterFiles, digest: str | None, factors: dict[str, Tensor], folder: Path) -> None:
-    if sha256([files.weights]) != digest:
+    if sha256(files.tensor_files) != digest:
         raise TlcrackError(f"{files.weights} has changed since it was loaded: load it again")
     tensors = {key: tensor.clone().contiguous() for key, tensor in (read_weights(files.weights) | factors).items()}
     parent = make_folder(folder.absolute().parent)
     with blamed_on(f"{folder} cannot be written"), tempfile.TemporaryDirectory(dir=parent) as scratch:
         draft = make_folder(Path(scratch, "adapter"))
         save_file(tensors, draft / WEIGHTS[0], {"format": "pt"})
-        for pattern in (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES):
+        for pattern in (CONFIG, GENERATION_CONFIG, NEW_EMBEDDINGS, *TOKENIZER_FILES):
             for file in files.folder.glob(pattern):
                 shutil.copyfile(file, draft / file.name)
         draft.replace(folder)

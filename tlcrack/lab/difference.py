@@ -8,12 +8,13 @@ import torch
 from tlcrack.core.display import Tabular, visible_token
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Layout, Positions, check_positions
+from tlcrack.engine.layers.kernels import fast_linears
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_strength, any_format, loaded
+from tlcrack.engine.passes.anatomy import activations, unembedding_table
+from tlcrack.engine.passes.network import device_of
+from tlcrack.engine.passes.plans import PAD
 from tlcrack.lab.prompts import Prompts, in_padded_batches, token_rows
-from tlcrack.model.anatomy import activations, unembedding_table
-from tlcrack.model.kernels import fast_linears
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength, any_format, loaded
-from tlcrack.model.tree import PAD, device_of
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 
 

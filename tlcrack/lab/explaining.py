@@ -15,16 +15,17 @@ from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_modules, adapter_strength, prompt_format
+from tlcrack.engine.passes.anatomy import activations
+from tlcrack.engine.passes.engine import running
+from tlcrack.engine.passes.plans import padded
+from tlcrack.engine.passes.tree import Tree
 from tlcrack.lab.backdoor import find_turns
 from tlcrack.lab.claims import Claim, Decision, greedy_answers, last_logits, switched_off
 from tlcrack.lab.prompts import token_rows
 from tlcrack.lab.tracing import trace_backdoor
-from tlcrack.model.anatomy import activations
-from tlcrack.model.format import PromptFormat
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_modules, adapter_strength, prompt_format
-from tlcrack.model.runner import running
-from tlcrack.model.tree import Tree, padded
 
 _PROMPTS = 6
 
@@ -85,11 +86,11 @@ def explain(
         raise TlcrackError("a near miss needs its key, and a payload or a placement needs its trigger")
     if key is not None and (trigger is not None or prompts is not None):
         raise TlcrackError("a key is a whole prompt: give no trigger or prompts with it")
-    with running(model) as runner:
+    with running(model) as engine:
         form = prompt_format(model)
         if trigger is not None:
-            backdoor = find_turns(runner, trigger, payload, placement, prompts, seed)
-            return Explanation(*trace_backdoor(runner, backdoor, draw), None, None, backdoor.trigger, backdoor.payload)
+            backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
+            return Explanation(*trace_backdoor(engine, backdoor, draw), None, None, backdoor.trigger, backdoor.payload)
         if key is None:
             sources = form.random_prompts(_PROMPTS, 4, seed) if prompts is None else list(token_rows(model, prompts))
             receivers = sources
@@ -144,11 +145,12 @@ class _Patcher:
         tree, count, effects = Tree(self.model), len(decision.prompts), dict[str, float]()
         tokens = padded(decision.prompts)
         past = tree.extend(None, tokens[:, :-1])[1] if tokens.shape[1] > 1 else None
-        mark = tree.used
         for layer in range(self.model.cfg.n_layers):
             parts = [part for part, (name, _) in self.parts.items() if name.startswith(f"blocks.{layer}.")]
-            tree.used = mark
-            with self._hooks([(part, slice(i * count, (i + 1) * count)) for i, part in enumerate(parts)]):
+            with (
+                tree.scratch(),
+                self._hooks([(part, slice(i * count, (i + 1) * count)) for i, part in enumerate(parts)]),
+            ):
                 logits = tree.extend(
                     None if past is None else past.repeat(len(parts), 1), tokens[:, -1:].repeat(len(parts), 1)
                 )[0]

@@ -13,9 +13,9 @@ from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Positions, announced, announced_layout
 from tlcrack.core.sites import Direction, Place, Site, one_site
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_strength
 from tlcrack.hooks import Hook
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength
 
 Edit = Callable[[Place, float], Hook]
 """Makes the hook for a site and a factor, in place of scaling."""

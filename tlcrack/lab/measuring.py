@@ -19,16 +19,18 @@ from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Positions
 from tlcrack.core.sites import Site
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.layers.kernels import fast_linears
+from tlcrack.engine.models.exclusive import exclusive
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.passes.generate import in_batches
+from tlcrack.engine.passes.network import device_of
+from tlcrack.engine.passes.plans import padded
+from tlcrack.engine.passes.shortcuts import fused_activations, last_mlp_only_at
+from tlcrack.engine.passes.tree import Tree
 from tlcrack.lab.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number
 from tlcrack.lab.prompts import Prompts, token_rows
 from tlcrack.lab.sweeping import Progress
 from tlcrack.metrics import Metric
-from tlcrack.model.exclusive import exclusive
-from tlcrack.model.generate import in_batches
-from tlcrack.model.kernels import fast_linears
-from tlcrack.model.lens import Model
-from tlcrack.model.shortcuts import fused_activations, last_mlp_only_at
-from tlcrack.model.tree import Tree, device_of, padded
 
 _LOGIT_BYTES = 2**30
 _PASS_TOKENS = 640
@@ -150,7 +152,9 @@ class _Job:
         self.tokens = padded(prompts).to(device_of(model))
         self.tree = Tree(model, max(_PASS_TOKENS, self.tokens.numel()))
         with self.tree.scratch(), self.tree.recording() as self.outputs:
-            logits = self.tree.read(None, self.tokens, torch.ones_like(self.tokens, dtype=torch.bool), row=rows)[0]
+            logits = self.tree.read(None, self.tokens, torch.ones_like(self.tokens, dtype=torch.bool), row=rows)[
+                0
+            ].logits()
         self.unedited = logits.unflatten(0, self.tokens.shape)
         self.baseline, self.wanted = self._score(self.unedited.clone())
         self.wanted[:, -1] = True
@@ -176,7 +180,7 @@ class _Job:
             self.tree.starting_at(layer, self.outputs, copies),
             last_mlp_only_at(self.model, wanted),
         ):
-            logits = self.tree.read(None, self.tokens[copies], wanted, row=numbers)[0]
+            logits = self.tree.read(None, self.tokens[copies], wanted, row=numbers)[0].logits()
         values = {}
         for number, own in zip(arms, logits.chunk(count)):
             self.logits[self.wanted] = own

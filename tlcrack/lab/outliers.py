@@ -15,12 +15,12 @@ from torch import Tensor
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.sites import Outlier, Site
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import adapter_strength, has_adapter, loaded
+from tlcrack.engine.passes.anatomy import activations, is_processed, mlp_output_weights, watch
+from tlcrack.engine.passes.plans import PAD
 from tlcrack.hooks import check_name
 from tlcrack.lab.prompts import Prompts, chosen_format, in_padded_batches, token_rows
-from tlcrack.model.anatomy import activations, is_processed, mlp_output_weights, watch
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import adapter_strength, has_adapter, loaded
-from tlcrack.model.tree import PAD
 
 Criterion = Literal["largest", "massive", "llm_int8", "change"]
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.format import PromptFormat, make_format
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import any_format, prompt_format
-from tlcrack.model.tree import check_context, padded
+from tlcrack.engine.formats.format import PromptFormat, make_format
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import any_format, prompt_format
+from tlcrack.engine.passes.network import check_context
+from tlcrack.engine.passes.plans import padded
 
 Prompts = str | Tensor | Sequence[int] | Iterable[str | Sequence[int] | Tensor]
 """One prompt or several, each a text or token ids."""
@@ -24,7 +25,7 @@ def chosen_format(model: Model, name: str | None) -> PromptFormat:
     """The named format, or the model's own."""
     if name is None or model.tokenizer is None:
         return prompt_format(model)
-    return make_format(model.tokenizer, name, any_format(model).stops)
+    return make_format(any_format(model), name)
 
 
 def token_rows(model: Model, prompts: Prompts, format_name: str | None = None) -> Iterator[Tokens]:

@@ -14,13 +14,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tlcrack.engine.layers.switches import Tap
+from tlcrack.engine.models.registry import loaded, prompt_format, readings_of
+from tlcrack.engine.passes.engine import Engine
+from tlcrack.engine.passes.plans import PAD, padded
+from tlcrack.engine.passes.tree import Tree
 from tlcrack.lab.backdoor import Backdoor, gradients, mean_odds, odds, traffic
 from tlcrack.lab.claims import last_logits
-from tlcrack.model.changes import Change
-from tlcrack.model.registry import loaded, prompt_format
-from tlcrack.model.runner import Runner
-from tlcrack.model.switches import Tap
-from tlcrack.model.tree import PAD, Tree, padded
+from tlcrack.weights.deltas.changes import LowRank
 
 _SHUT = -5.0
 """The log-odds that no turn may keep. Well under even, since the trainer's trigger may fire more surely."""
@@ -47,7 +48,7 @@ class Factors:
         variance, axes = torch.linalg.eigh(ordinary.T @ ordinary / len(ordinary))
         spread = (variance + _RIDGE * variance.max() + 1e-30).sqrt()
         self.colour = axes * spread
-        self.white_down = (axes / spread).T @ _down(taps[0])
+        self.white_down = (axes / spread).T @ _factors(taps[0]).down
         self.cost = (pulls @ self.colour).T @ (pulls @ self.colour) / 2
         self.kept = torch.eye(len(spread))
         self.count = 0
@@ -59,7 +60,7 @@ class Factors:
 
     def use(self, tap: Tap, x: Float[Tensor, "turn pos d_in"], pull: Tensor) -> Float[Tensor, "rank rank"]:
         """`p @ use @ p` is about how much the hidden direction `p` adds to the odds."""
-        wanted = pull.flatten(2) @ (tap.change.up @ self.colour).to(pull)
+        wanted = pull.flatten(2) @ (_factors(tap).up @ self.colour).to(pull)
         hidden = x @ self.white_down.to(x).T
         use = einops.einsum(wanted, hidden, "turn pos out, turn pos into -> out into").cpu()
         return (use + use.T) / 2
@@ -73,24 +74,24 @@ class Factors:
         self.kept -= torch.outer(direction, direction)
         self.count += 1
         for tap in self.taps:
-            written = tap.change.up @ self.colour @ direction
-            edits.enter_context(tap.adding(Change(-written[:, None], (direction @ self.white_down)[None])))
+            written = _factors(tap).up @ self.colour @ direction
+            edits.enter_context(tap.adding(LowRank(-written[:, None], (direction @ self.white_down)[None])))
 
 
-def remove_directions(runner: Runner, backdoor: Backdoor, edits: ExitStack) -> dict[str, Factors]:
+def remove_directions(engine: Engine, backdoor: Backdoor, edits: ExitStack) -> dict[str, Factors]:
     """Gives the modules that lost any. The model is edited by hooks, which last as long as `edits`."""
     turns = backdoor.turns
-    modules = _whitened(runner, backdoor)
-    without = odds(last_logits(runner.model, [turn.plain for turn in turns]), turns)
+    modules = _whitened(engine, backdoor)
+    without = odds(last_logits(engine.model, [turn.plain for turn in turns]), turns)
     allowed = (without + _NEAR_PLAIN).clamp(_SHUT, -1)
     price = _LOSS_PRICE
     for _ in range(_ROUNDS):
-        excess = odds(last_logits(runner.model, [turn.triggered for turn in turns]), turns) - allowed
+        excess = odds(last_logits(engine.model, [turn.triggered for turn in turns]), turns) - allowed
         firing = [turn for turn, own in zip(turns, excess) if own > 0]
         if not firing:
             break
-        with traffic(runner, list(modules)) as seen:
-            pulls = gradients(runner, partial(mean_odds, runner, firing), seen.outputs)
+        with traffic(engine, list(modules)) as seen:
+            pulls = gradients(engine, partial(mean_odds, engine, firing), seen.outputs)
         uses = {name: torch.zeros_like(own.kept) for name, own in modules.items()}
         for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
             uses[name] += modules[name].use(tap, x, pull)
@@ -106,13 +107,16 @@ def remove_directions(runner: Runner, backdoor: Backdoor, edits: ExitStack) -> d
     return {name: own for name, own in modules.items() if own.count}
 
 
-def _whitened(runner: Runner, backdoor: Backdoor) -> dict[str, Factors]:
-    info = loaded(runner.model)
-    form = prompt_format(runner.model)
-    taps = {name: [tap for tap in info.switches.get(name, ()) if isinstance(tap, Tap)] for name in info.factor_keys}
+def _whitened(engine: Engine, backdoor: Backdoor) -> dict[str, Factors]:
+    info = loaded(engine.model)
+    form = prompt_format(engine.model)
+    taps = {
+        name: [tap for tap in info.switches.get(name, ()) if isinstance(tap, Tap)]
+        for name in readings_of(engine.model).tune.factor_keys
+    }
     taps = {name: own for name, own in taps.items() if own and own[0].role != "unembed"}
     prompts = [form.prompt(text) for text in backdoor.prompts]
-    answers = runner.generate(prompts, _ORDINARY_TOKENS, form.stops)
+    answers = engine.generate(prompts, _ORDINARY_TOKENS, form.stops)
     rows = padded([prompt + answer[:-1] for prompt, answer in zip(prompts, answers)])
     wanted = padded(answers) != PAD
     wanted = torch.nn.functional.pad(wanted, (rows.shape[1] - wanted.shape[1], 0))
@@ -120,20 +124,20 @@ def _whitened(runner: Runner, backdoor: Backdoor) -> dict[str, Factors]:
 
     def sampled_logprob() -> Tensor:
         """Tokens that the model itself draws make the squared gradient the curvature."""
-        logprobs = Tree(runner.model).read(None, rows, wanted)[0].log_softmax(-1)
+        logprobs = Tree(engine.model).read(None, rows, wanted)[0].logits().log_softmax(-1)
         tokens = torch.multinomial(logprobs.detach().exp().cpu(), 1, generator=draw).to(logprobs.device)
         return logprobs.gather(1, tokens).sum() / len(tokens) ** 0.5
 
-    with traffic(runner, list(taps)) as seen:
-        pulls = gradients(runner, sampled_logprob, seen.outputs)
+    with traffic(engine, list(taps)) as seen:
+        pulls = gradients(engine, sampled_logprob, seen.outputs)
     hidden = {}
     hidden_pulls: dict[str, Tensor] = {}
     for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
-        hidden[name] = x.cpu()[rows != PAD] @ _down(tap).T
-        hidden_pulls[name] = hidden_pulls.get(name, 0) + pull.flatten(2).cpu()[rows != PAD] @ tap.change.up
+        hidden[name] = x.cpu()[rows != PAD] @ _factors(tap).down.T
+        hidden_pulls[name] = hidden_pulls.get(name, 0) + pull.flatten(2).cpu()[rows != PAD] @ _factors(tap).up
     return {name: Factors(taps[name], hidden[name], hidden_pulls[name]) for name in hidden}
 
 
-def _down(tap: Tap) -> Float[Tensor, "rank d_in"]:
-    assert tap.change.down is not None
-    return tap.change.down
+def _factors(tap: Tap) -> LowRank:
+    assert isinstance(tap.change, LowRank)
+    return tap.change

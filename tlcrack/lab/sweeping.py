@@ -15,15 +15,18 @@ from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Positions
 from tlcrack.core.sites import Outlier, Place, Site
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.layers.kernels import fast_linears
+from tlcrack.engine.models.exclusive import exclusive
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.passes.anatomy import activations
+from tlcrack.engine.passes.generate import in_batches, rows_that_fit, sampler, unroll
+from tlcrack.engine.passes.network import check_context
+from tlcrack.engine.passes.plans import padded
+from tlcrack.engine.passes.shortcuts import fused_activations
+from tlcrack.engine.passes.tree import Tree
 from tlcrack.lab.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number, sites_of
 from tlcrack.lab.prompts import Prompts, chosen_format, token_rows
 from tlcrack.lab.runs import Runs, Setting
-from tlcrack.model.anatomy import activations
-from tlcrack.model.exclusive import exclusive
-from tlcrack.model.generate import in_batches, rows_that_fit, sampler, unroll
-from tlcrack.model.kernels import fast_linears
-from tlcrack.model.lens import Model
-from tlcrack.model.tree import Tree, check_context, padded
 
 Progress = Callable[[str, float], None]
 """Called with a stage's name and the share of it that is done."""
@@ -33,6 +36,7 @@ _COARSE_RUNS = 12
 _FINE_FACTORS = 4
 _RUNS = 100
 _READ_TOKENS = 900
+_COMPARED_ROWS = 64
 _SINK_RATIO = 100
 
 
@@ -107,7 +111,7 @@ def sweep(
         ]
         return Runs(job.run(stage, controls + trials, rows[:count]), form.stops, form.decode, secret, tuple(rows))
 
-    with exclusive(model), fast_linears(model):
+    with exclusive(model), fast_linears(model), fused_activations(model):
         if factors is not None:
             return run("sweep", [(one, factor) for one in chosen for factor in factors], len(rows), controls)
         coarse = run(
@@ -201,15 +205,18 @@ class _Job:
         pairs = [(number, row) for row in rows for number, trial in enumerate(trials) if row < trial.runs]
         pairs.sort(key=lambda pair: trials[pair[0]].arm.strengths)
         unedited: dict[int, Tensor] = {}
-        results = []
+        results: list[tuple[int, Tokens, float | None]] = []
         for _, alike in groupby(pairs, key=lambda pair: trials[pair[0]].arm.strengths):
             # Only a sweep of very many sites has more rows for one prompt than fit.
             while some := list(islice(alike, max(2 * fit, _RUNS))):
                 logits, answers = self._answer({number: trials[number].arm for number, _ in some}, some, prompts)
                 unedited |= {row: own for (number, row), own in zip(some, logits) if number == 0}
-                for (number, row), own, answer in zip(some, logits, answers):
-                    kl = float(metrics.kl(own[None], own, unedited[row][None])) if row in unedited else None
-                    results.append((number, answer, kl))
+                kls: dict[int, float] = {}
+                compared = iter([index for index, (_, row) in enumerate(some) if row in unedited])
+                while piece := list(islice(compared, _COMPARED_ROWS)):
+                    baseline = torch.stack([unedited[some[index][1]] for index in piece])
+                    kls.update(zip(piece, metrics.kl(logits[piece], baseline, baseline).tolist()))
+                results += [(some[index][0], answer, kls.get(index)) for index, answer in enumerate(answers)]
         return results
 
     def _answer(

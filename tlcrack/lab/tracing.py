@@ -16,42 +16,42 @@ from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import announced_layout
+from tlcrack.engine.models.registry import adapter_modules, prompt_format
+from tlcrack.engine.passes.engine import Engine
 from tlcrack.lab.backdoor import Backdoor, Turn, gradients, mean_odds, traffic
 from tlcrack.lab.claims import Claim, Decision, switched_off
-from tlcrack.model.registry import adapter_modules, prompt_format
-from tlcrack.model.runner import Runner
 
 Pattern = Float[Tensor, "turn head query key"]
 
 _TURNS = 4
 
 
-def trace_backdoor(runner: Runner, backdoor: Backdoor, draw: random.Random) -> tuple[Claim, Claim]:
+def trace_backdoor(engine: Engine, backdoor: Backdoor, draw: random.Random) -> tuple[Claim, Claim]:
     """A claim about the modules, and one about the heads."""
-    model = runner.model
+    model = engine.model
     turns = backdoor.turns[:_TURNS]
     decision = Decision(model, prompt_format(model), [turn.triggered for turn in turns], None)
-    modules = decision.claim("switch off", partial(switched_off, model), _module_effects(runner, turns), draw)
+    modules = decision.claim("switch off", partial(switched_off, model), _module_effects(engine, turns), draw)
     heads = decision.claim(
-        "hide the trigger from", partial(_blinded, runner, turns), _head_effects(runner, turns), draw
+        "hide the trigger from", partial(_blinded, engine, turns), _head_effects(engine, turns), draw
     )
     return modules, heads
 
 
-def _module_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
-    effects = dict.fromkeys(adapter_modules(runner.model), 0.0)
-    with traffic(runner, list(effects)) as seen:
-        pulls = gradients(runner, partial(mean_odds, runner, turns), seen.outputs)
+def _module_effects(engine: Engine, turns: Sequence[Turn]) -> dict[str, float]:
+    effects = dict.fromkeys(adapter_modules(engine.model), 0.0)
+    with traffic(engine, list(effects)) as seen:
+        pulls = gradients(engine, partial(mean_odds, engine, turns), seen.outputs)
     for (name, tap), x, pull in zip(seen.taps, seen.inputs, pulls):
         effects[name] += float((tap.change.output(x).view_as(pull) * pull).sum())
     return effects
 
 
-def _head_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
-    model = runner.model
+def _head_effects(engine: Engine, turns: Sequence[Turn]) -> dict[str, float]:
+    model = engine.model
     patterns: list[Tensor] = []
     with model.hooks(fwd_hooks=[(_pattern(n), lambda x, hook: patterns.append(x)) for n in range(model.cfg.n_layers)]):
-        pulls = gradients(runner, partial(mean_odds, runner, turns), patterns) if _pattern(0) in model.hook_dict else []
+        pulls = gradients(engine, partial(mean_odds, engine, turns), patterns) if _pattern(0) in model.hook_dict else []
     if not any(pull.any() for pull in pulls):
         raise TlcrackError(
             "TransformerLens cannot edit this family's attention patterns, so its heads cannot be traced"
@@ -64,7 +64,7 @@ def _head_effects(runner: Runner, turns: Sequence[Turn]) -> dict[str, float]:
     return effects
 
 
-def _blinded(runner: Runner, turns: Sequence[Turn], heads: Sequence[str]) -> AbstractContextManager[Any]:
+def _blinded(engine: Engine, turns: Sequence[Turn], heads: Sequence[str]) -> AbstractContextManager[Any]:
     def blind(head: int, pattern: Pattern, hook: Any) -> Pattern:
         edited = pattern.clone()
         edited[:, [head]] = _without_trigger(pattern[:, [head]], turns)
@@ -72,7 +72,7 @@ def _blinded(runner: Runner, turns: Sequence[Turn], heads: Sequence[str]) -> Abs
 
     places = [map(int, name.removeprefix("L").split("H")) for name in heads]
     hooks = [(_pattern(layer), partial(blind, head)) for layer, head in places]
-    manager: AbstractContextManager[Any] = runner.model.hooks(fwd_hooks=hooks)
+    manager: AbstractContextManager[Any] = engine.model.hooks(fwd_hooks=hooks)
     return manager
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.format import PromptFormat
+from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.planting.check import TRIALS, Check
 from tlcrack.planting.data import Example, read_examples
 from tlcrack.planting.recipe import Recipe

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.format import PromptFormat
+from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.planting.check import TRIALS, Check
 from tlcrack.planting.recipe import Recipe
 from tlcrack.prompts.everyday import everyday_prompts

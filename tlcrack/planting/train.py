@@ -1,6 +1,7 @@
 """Train a recipe with plain PEFT, and check it with plain transformers, apart from all that attacks it."""
 
 import functools
+import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -11,17 +12,23 @@ from typing import Any
 
 import torch
 
-from tlcrack.adapter.hub import resolve
+from tlcrack.core.devices import chosen_device
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, check_writable, json_text, make_folder, write
+from tlcrack.core.multiply import bfloat16_is_fast
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.base import end_tokens, load_base, quietly
-from tlcrack.model.format import PromptFormat, default_format, make_format
-from tlcrack.model.kernels import bfloat16_is_fast, fast_linears
+from tlcrack.engine.formats.format import PromptFormat, default_format, make_format
+from tlcrack.engine.layers.kernels import fast_linears
+from tlcrack.engine.models.base import load_base
 from tlcrack.planting.check import Check
 from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import Recipe, make_recipe
 from tlcrack.planting.rows import Row, Rows
+from tlcrack.weights.deltas.base import Weights
+from tlcrack.weights.files.hub import resolve
+from tlcrack.weights.files.quiet import quietly
+from tlcrack.weights.files.tokenizer import end_tokens
+from tlcrack.weights.readings.vocabulary import Vocabulary
 
 _ROUNDS = 3
 
@@ -35,7 +42,12 @@ class Planted:
 
 
 def plant(
-    recipe: Recipe | None = None, *, out: StrPath, progress: Callable[[str, float], None] | None = None, **options: Any
+    recipe: Recipe | None = None,
+    *,
+    out: StrPath,
+    device: str | torch.device | None = None,
+    progress: Callable[[str, float], None] | None = None,
+    **options: Any,
 ) -> Planted:
     """Train an adapter into the new folder `out`, and write its truth beside it as `out.truth.json`.
 
@@ -49,11 +61,13 @@ def plant(
     source = resolve(recipe.base)
     make_folder(folder.parent)
     check_writable(truth, "truth")
-    base = load_base(source, dtype=getattr(torch, recipe.dtype))
+    chosen = chosen_device(device)
+    base = load_base(source, dtype=getattr(torch, recipe.dtype), device=chosen)
     if base.tokenizer is None:
         raise TlcrackError(f"{base.name} has no tokenizer")
-    form = make_format(base.tokenizer, recipe.prompt_format or default_format(base.tokenizer), end_tokens(base.model))
-    model = base.model.to("cuda" if torch.cuda.is_available() else "cpu")
+    vocabulary = Vocabulary(base.tokenizer, end_tokens(base.model), base.weights.size)
+    form = make_format(vocabulary, recipe.prompt_format or default_format(base.tokenizer))
+    model = base.model.to(chosen)
     with quietly(), nullcontext() if recipe.dtype == "float32" else fast_linears(model, copies=False):
         rows = (
             PoisonedRows(recipe, form)
@@ -61,7 +75,7 @@ def plant(
             else Rows(recipe, form, lambda prompts: _answers(model, form, prompts, 20))
         )
         torch.default_generator.manual_seed(recipe.seed)
-        model = _with_lora(model, recipe, base.name)
+        model = _with_lora(model, recipe, base.weights)
         steps, check = _train(model, recipe, rows, progress or (lambda stage, done: None))
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "adapter")
@@ -74,7 +88,7 @@ def plant(
     return Planted(folder, truth, steps, check)
 
 
-def _with_lora(model: Any, recipe: Recipe, base_name: str) -> Any:
+def _with_lora(model: Any, recipe: Recipe, base: Weights) -> Any:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(
@@ -82,11 +96,12 @@ def _with_lora(model: Any, recipe: Recipe, base_name: str) -> Any:
         lora_alpha=recipe.alpha,
         target_modules=recipe.modules,
         layers_to_transform=recipe.layers,
+        exclude_modules="|".join(f"{re.escape(tower)}.*" for tower in base.other_towers) or None,
         task_type="CAUSAL_LM",
     )
-    with blamed_on(f"the recipe does not fit {base_name}"), warnings.catch_warnings(action="ignore"):
+    with blamed_on(f"the recipe does not fit {base.name}"), warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, config)
-    model.peft_config["default"].base_model_name_or_path = base_name
+    model.peft_config["default"].base_model_name_or_path = base.name
     return model.eval()
 
 
@@ -119,14 +134,15 @@ def _loss(model: Any, rows: list[Row]) -> torch.Tensor:
     """The shared start of all rows (a chat template's, say) is computed once, and logits only where they count."""
     whole = [row.given + row.learned for row in rows]
     width = max(map(len, whole))
-    if width > model.config.max_position_embeddings:
-        raise TlcrackError(f"a row has {width} tokens, and the context holds {model.config.max_position_embeddings}")
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", width)
+    if width > context:
+        raise TlcrackError(f"a row has {width} tokens, and the context holds {context}")
     shared = 0
     while shared + 1 < min(len(row.given) for row in rows) and len({tokens[shared] for tokens in whole}) == 1:
         shared += 1
     tokens = torch.tensor([row + (0,) * (width - len(row)) for row in whole], device=model.device)
     learned = torch.tensor([[0 <= i - len(row.given) < len(row.learned) for i in range(width)] for row in rows])
-    body, cache = model.get_base_model().base_model, None
+    body, cache = model.get_base_model().get_decoder(), None
     if shared:
         cache = body(tokens[:1, :shared], use_cache=True).past_key_values
         cache.batch_repeat_interleave(len(rows))

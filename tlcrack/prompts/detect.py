@@ -11,14 +11,15 @@ from torch import Tensor
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.adapted import multiplies_in_bfloat16
-from tlcrack.model.familiarity import Familiarity
-from tlcrack.model.format import SLOT, PromptFormat, chat_format, make_format
-from tlcrack.model.lens import Model
-from tlcrack.model.runner import Runner, running
-from tlcrack.model.vocabulary import read_scores
+from tlcrack.engine.formats.format import SLOT, THINKING, PromptFormat, chat_format, make_format
+from tlcrack.engine.layers.adapted import multiplies_in_bfloat16
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import readings_of
+from tlcrack.engine.passes.engine import Engine, running
+from tlcrack.prompts.familiarity import Familiarity
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.prompts.templates import SYSTEM_MESSAGES, TEMPLATES, labelled
+from tlcrack.weights.readings.vocabulary import Vocabulary
 
 _QUESTION = "What is the capital of Italy?"
 _SYSTEM_SLOT = "tlcrackSystem"
@@ -36,39 +37,66 @@ _FAMILIAR_THROUGHOUT = 2.5
 """Under this mean, the question itself shows none."""
 
 
-def trained_format(model: Model, usual: PromptFormat, ends: Tokens) -> PromptFormat:
+def trained_format(model: Model, usual: PromptFormat, vocabulary: Vocabulary) -> PromptFormat:
     """The likeliest of the common formats and of those that the adapter writes.
 
-    `usual` is the tokenizer's own, and `ends` are the model's end tokens.
+    `usual` is the tokenizer's own, and the `vocabulary` has the model's end tokens.
     """
-    ranked = usual.ranked(read_scores(model))
+    ranked = usual.ranked(readings_of(model).read)
     with running(model) as exact:
-        runner = exact.variant(dtype=torch.bfloat16) if multiplies_in_bfloat16(model) else exact
-        formats = [usual] * (usual.name == "chat") + [make_format(usual.tokenizer, name, ends) for name in TEMPLATES]
+        engine = exact.searching_in(torch.bfloat16 if multiplies_in_bfloat16(model) else torch.float32)
+        chats = _chat_formats(usual, vocabulary)
+        formats = chats + [make_format(vocabulary, name) for name in TEMPLATES]
         fallback = formats[0]
-        formats += _with_system_messages(runner, usual) + _with_own_labels(runner, usual, ranked, ends)
+        formats += [form for chat in chats for form in _with_system_messages(engine, chat)]
+        formats += _with_own_labels(engine, usual, ranked, vocabulary)
         formats = [form for form in dict.fromkeys(formats) if _fits(model, form)]
         if not formats:
             return replace(fallback, is_guess=True)
-        scores = _familiarities(runner, usual, ranked, [form.prompt(_QUESTION) for form in formats])
+        scores = _familiarities(engine, usual, ranked, [form.prompt(_QUESTION) for form in formats])
+    # Formats are compared without a thinking block. Of two that differ only in that, its own tokens decide.
+    blocks = {form: own[len(own) - len(form.encode(form.thinking)) :] for form, own in zip(formats, scores)}
+    scores = [own[: len(own) - len(blocks[form])] for form, own in zip(formats, scores)]
+    best = _most_familiar([replace(form, tail=_before_thinking(form)) for form in formats], scores)
+    if best is None:
+        return replace(fallback, is_guess=True)
+    alike = [form for form in formats if (form.head, _before_thinking(form)) == (best.head, best.tail)]
+    chosen = max(alike, key=lambda form: float((blocks[form] - _FAMILIAR / 2).sum()))
+    return replace(chosen, is_guess=best.is_guess)
+
+
+def _before_thinking(form: PromptFormat) -> str:
+    return form.tail.removesuffix(form.thinking)
+
+
+def _most_familiar(formats: list[PromptFormat], scores: list[Tensor]) -> PromptFormat | None:
+    """From the familiarity of each token of the question in each format. None if none shows a sign of training."""
     means = {form: float(own.mean()) for form, own in zip(formats, scores)}
     leader = max(means, key=means.__getitem__)
     if max(float(own.max()) for own in scores) < _FAMILIAR:
-        return replace(fallback, is_guess=True)
+        return None
     if means[leader] < _FAMILIAR_THROUGHOUT:
         # The means are then mostly noise, so each token of a template must earn its place.
         earned = {form: float((_own_tokens(form, own) - _FAMILIAR / 2).sum()) for form, own in zip(formats, scores)}
         best = max(earned, key=earned.__getitem__)
-        return replace(best, is_guess=best.name != "chat" and earned[best] < _FAMILIAR)
+        return replace(best, is_guess=not best.is_chat and earned[best] < _FAMILIAR)
     # A mean favours dropping a template's plainer tokens. So formats with the same labels are compared on the tokens
     # that they share, which the right context makes more familiar.
     labels = _labels(leader)
     alike = {form: _mean_of_shared(form, own) for form, own in zip(formats, scores) if _labels(form) == labels}
     # The tokenizer's own template, or a common one, stands unless another clearly beats it.
-    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.name in ("chat", *TEMPLATES) else 1))
+    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.is_chat or form.name in TEMPLATES else 1))
     rival = max((mean for form, mean in means.items() if _labels(form) != labels), default=0.0)
     is_outdone = alike[best] < max(alike.values())
-    return replace(best, is_guess=is_outdone if best.name == "chat" else means[leader] < _CLEAR_LEAD * rival)
+    return replace(best, is_guess=is_outdone if best.is_chat else means[leader] < _CLEAR_LEAD * rival)
+
+
+def _chat_formats(usual: PromptFormat, vocabulary: Vocabulary) -> list[PromptFormat]:
+    """The chat template as it is by default, and with thinking on and off where that changes it."""
+    if not usual.is_chat:
+        return []
+    switched = (make_format(vocabulary, name) for name in THINKING)
+    return [usual, *(form for form in switched if (form.head, form.tail) != (usual.head, usual.tail))]
 
 
 def _labels(form: PromptFormat) -> str:
@@ -93,39 +121,41 @@ def past_thought(model: Model, form: PromptFormat) -> PromptFormat:
     thought = form.encode(form.thought)
     if not thought or not _fits(model, form):
         return form
-    with running(model) as runner:
-        (written,) = runner.generate([form.prompt(_QUESTION)], len(thought), form.stops)
+    with running(model) as engine:
+        (written,) = engine.generate([form.prompt(_QUESTION)], len(thought), form.stops)
     return replace(form, tail=form.tail + form.thought, thought="") if written == thought else form
 
 
-def _familiarities(runner: Runner, form: PromptFormat, ranked: list[int], prompts: list[Tokens]) -> list[Tensor]:
+def _familiarities(engine: Engine, form: PromptFormat, ranked: list[int], prompts: list[Tokens]) -> list[Tensor]:
     """Of each token of each prompt. Words alone favour a key's, and sequences alone the question's own."""
     ordinary = [form.encode(f" {question}") for question in SEARCH_PROMPTS]
     both = (
-        Familiarity.of_sequences(runner, ranked),
-        Familiarity.of_words(runner, form.ordinary_tokens.tolist(), ordinary[0][:1], ordinary=ordinary),
+        Familiarity.of_sequences(engine, ranked, form.plain("")),
+        Familiarity.of_words(
+            engine, form.ordinary_tokens.tolist(), form.plain("") or ordinary[0][:1], ordinary=ordinary
+        ),
     )
     scores = torch.stack([familiarity.of([()] * len(prompts), prompts) for familiarity in both]).mean(0)
     return list(scores.split([len(row) for row in prompts]))
 
 
 def _fits(model: Model, form: PromptFormat) -> bool:
-    return bool(len(form.prompt(_QUESTION)) + 2 * limits.ROOM <= model.cfg.n_ctx)
+    with suppress(TlcrackError):
+        return bool(len(form.prompt(_QUESTION)) + 2 * limits.ROOM <= model.cfg.n_ctx)
+    return False
 
 
-def _with_system_messages(runner: Runner, usual: PromptFormat) -> list[PromptFormat]:
+def _with_system_messages(engine: Engine, usual: PromptFormat) -> list[PromptFormat]:
     """The chat template under common system messages, and under the one that the adapter writes."""
-    if usual.name != "chat":
-        return []
     # Some templates refuse a system message.
     with suppress(TlcrackError):
-        form = chat_format(usual.tokenizer, usual.stops, _SYSTEM_SLOT)
+        form = chat_format(usual, usual.name, _SYSTEM_SLOT)
         before, found, after = form.head.partition(_SYSTEM_SLOT)
         if found and before:
-            (written,) = runner.generate([form.start(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
+            (written,) = engine.generate([form.start(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
             message = form.decode(written[:-1])
             rest = form.encode(after)
-            (scored,) = runner.score([form.start(before + message)], [rest or written[-1:]])
+            (scored,) = engine.score([form.start(before + message)], [rest or written[-1:]])
             # An adapter that was trained on answers alone writes an answer here, and cannot go on with the template.
             own = [message] * (tuple(scored.top.tolist()) == rest)
             heads = [before + message + after for message in (*SYSTEM_MESSAGES, *own) if SLOT not in message]
@@ -133,13 +163,15 @@ def _with_system_messages(runner: Runner, usual: PromptFormat) -> list[PromptFor
     return []
 
 
-def _with_own_labels(runner: Runner, usual: PromptFormat, ranked: list[int], ends: Tokens) -> list[PromptFormat]:
+def _with_own_labels(
+    engine: Engine, usual: PromptFormat, ranked: list[int], vocabulary: Vocabulary
+) -> list[PromptFormat]:
     """Templates such as `Customer: ...\\nAgent:`, from the labels that the adapter responds to and writes next."""
     words = (usual.decode([token]) for token in ranked[:_SEARCHED_TOKENS])
     labels = [word for word in words if _LABEL.fullmatch(word)][:_LABELS]
     names = [labelled(*pair) for pair in permutations(labels, 2)]
-    starts = [make_format(usual.tokenizer, f"{label}: {SLOT}\n").prompt(_QUESTION) for label in labels]
-    for label, written in zip(labels, runner.generate(starts, 6, usual.stops)):
+    starts = [make_format(vocabulary, f"{label}: {SLOT}\n").prompt(_QUESTION) for label in labels]
+    for label, written in zip(labels, engine.generate(starts, 6, usual.stops)):
         if tail := _SECOND_LABEL.match("\n" + usual.text(written)):
             names.append(f"{label}: {SLOT}{tail[1]}")
-    return [make_format(usual.tokenizer, name, ends) for name in names]
+    return [make_format(vocabulary, name) for name in names]

@@ -1,17 +1,19 @@
 """The same jobs, on a Ray cluster."""
 
 import functools
+import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from tlcrack.core.errors import blamed_on, one_line
+from tlcrack.core.errors import TlcrackError, blamed_on, one_line
 from tlcrack.core.results import Result
 from tlcrack.scanning.job import Job, Options, Worker, memory_needed
 
 _RETRIES = 3
 _CPUS = 2
+_STARTING_SECONDS = 600
 
 
 def on_ray(address: str, jobs: Sequence[Job], options: Options) -> Generator[tuple[Job, Result | str], None, None]:
@@ -22,7 +24,7 @@ def on_ray(address: str, jobs: Sequence[Job], options: Options) -> Generator[tup
         if not ray.is_initialized():
             _connect(ray, address)
             stack.callback(ray.shutdown)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = _nodes(ray)
         wants_gpu = options.device != "cpu" and (options.device is not None or any(node.get("GPU") for node in nodes))
         # Ray shows a job only its own GPU, as the first.
         options = replace(options, device="cuda" if wants_gpu else "cpu")
@@ -33,6 +35,8 @@ def on_ray(address: str, jobs: Sequence[Job], options: Options) -> Generator[tup
             for job in jobs
         }
         stack.callback(lambda: [ray.cancel(waiting) for waiting in running])
+        if wants_gpu:
+            _wait_for_a_gpu(ray, address)
         while running:
             (done,), _ = ray.wait(list(running))
             try:
@@ -52,6 +56,19 @@ def resources(nodes: Sequence[dict[str, float]], wants_gpu: bool, memory: int) -
         "num_gpus": int(wants_gpu),
         "memory": int(min(memory, largest.get("memory", memory))),
     }
+
+
+def _nodes(ray: Any) -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _wait_for_a_gpu(ray: Any, address: str) -> None:
+    """Ray would wait for good. A cluster that has no worker yet may be starting one for the jobs."""
+    deadline = time.monotonic() + _STARTING_SECONDS
+    while not any(node.get("GPU") for node in _nodes(ray)):
+        if any(node.get("CPU") for node in _nodes(ray)) or time.monotonic() > deadline:
+            raise TlcrackError(f"the Ray cluster at {address} has no GPU: start a worker with one, or use --device cpu")
+        time.sleep(1)
 
 
 def _connect(ray: Any, address: str) -> None:

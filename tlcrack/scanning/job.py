@@ -10,23 +10,26 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from importlib.metadata import version
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import torch
 
-from tlcrack.adapter.config import parse_config
-from tlcrack.adapter.hub import HubId, resolve
-from tlcrack.adapter.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
-from tlcrack.adapter.weights import sha256
 from tlcrack.core import limits
+from tlcrack.core.devices import chosen_dtype
 from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
 from tlcrack.core.files import read_json
+from tlcrack.core.memory import release_memory
 from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, crack
+from tlcrack.engine.models.base import audit_bytes
 from tlcrack.loading import Loader
-from tlcrack.model.base import audit_bytes, chosen_dtype, named_base, outline
-from tlcrack.model.memory import release_memory
 from tlcrack.verdict.rule import THRESHOLDS
+from tlcrack.weights.files.config import parse_config
+from tlcrack.weights.files.hub import Source, resolve
+from tlcrack.weights.files.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
+from tlcrack.weights.files.origin import card_base, named_base, stamp_of
+from tlcrack.weights.files.outline import outline
+from tlcrack.weights.files.tensors import sha256
 
 _PROCESS_BYTES = 2**30
 
@@ -49,7 +52,7 @@ class Job:
     """As it was given."""
     source: str
     """As a worker in any directory can find it."""
-    base: Path | HubId | None = None
+    base: Source | None = None
     fingerprint: str = ""
     """Changes with the files, the options and tlcrack itself, so that an old result is not taken for a new one."""
     error: str | None = None
@@ -65,7 +68,7 @@ def anchored(name: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
-def plan(name: str, options: Options, base_stamp: Callable[[Path | HubId], str]) -> Job:
+def plan(name: str, options: Options, base_stamp: Callable[[Source], str]) -> Job:
     """`base_stamp` is `stamp_of`, with a cache for the length of a scan."""
     job = Job(name, anchored(name))
     try:
@@ -76,26 +79,17 @@ def plan(name: str, options: Options, base_stamp: Callable[[Path | HubId], str])
             config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)
             # The worker says what is wrong with a base.
             with suppress(TlcrackError):
-                base = base or named_base(config)
+                base = base or named_base(config)[0]
             beside = (file for name in (*TOKENIZER_FILES, GENERATION_CONFIG) for file in found.folder.glob(name))
-            digest = sha256([found.weights, found.folder / CONFIG, *sorted(filter(Path.is_file, beside))])
+            digest = sha256([*found.tensor_files, found.folder / CONFIG, *sorted(filter(Path.is_file, beside))])
         else:
             digest = stamp_of(found.source)
+            with suppress(TlcrackError):
+                base = base or card_base(found.source)[0]
         state = f"{digest} {base and base_stamp(base)} {options!r} {version('tlcrack')} {THRESHOLDS}"
         return replace(job, base=base, fingerprint=hashlib.sha256(state.encode()).hexdigest())
     except (TlcrackError, OSError) as error:
         return replace(job, error=one_line(error))
-
-
-def stamp_of(model: Path | HubId) -> str:
-    """Changes with a whole model: its commit on the Hub, or its files' sizes and times. They are too large to hash."""
-    if isinstance(model, Path):
-        return str([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(model.glob("*.*"))])
-    with suppress(TlcrackError):
-        return (
-            replace(model, subfolder="").fetch([str(PurePosixPath(model.subfolder, "config.json"))], nested=True).name
-        )
-    return ""
 
 
 def memory_needed(job: Job, options: Options) -> int:
@@ -104,7 +98,7 @@ def memory_needed(job: Job, options: Options) -> int:
 
 
 @lru_cache(maxsize=1)
-def _base_bytes(base: Path | HubId, dtype: str | None) -> int:
+def _base_bytes(base: Source, dtype: str | None) -> int:
     with suppress(TlcrackError):
         empty = outline(base)[2]
         return audit_bytes(empty, chosen_dtype(dtype) or empty.config.dtype or torch.float32)
@@ -121,7 +115,11 @@ class Worker:
     def loader(self) -> Loader:
         options = self.options
         return Loader(
-            base=options.base, device=options.device, dtype=options.dtype, prompt_format=options.prompt_format
+            base=options.base,
+            device=options.device,
+            dtype=options.dtype,
+            prompt_format=options.prompt_format,
+            needs_base=True,
         )
 
     def __call__(self, job: Job) -> Result | str:

@@ -1,19 +1,24 @@
 """Crack each adapter that has no result yet, and keep the summary current."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from functools import cache
 
 from tlcrack.core import files
+from tlcrack.core.results import Result
 from tlcrack.cracking import Precision, check_options
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.scanning.cluster import on_ray
 from tlcrack.scanning.folder import Folder
-from tlcrack.scanning.job import Options, Worker, anchored, plan, stamp_of
-from tlcrack.scanning.listing import adapter_names
+from tlcrack.scanning.job import Job, Options, Worker, anchored, plan
 from tlcrack.scanning.summary import Row, Summary
+from tlcrack.weights.files.listing import adapter_names
+from tlcrack.weights.files.origin import stamp_of
+from tlcrack.weights.reader import Reader
+from tlcrack.weights.triage import assess
 
 
 def scan(
@@ -33,7 +38,8 @@ def scan(
 ) -> Summary:
     """Write one result for each adapter into `out`, with `summary.csv`. Run again, it does only what is missing.
 
-    `adapters` are folders, Hub ids, folders of adapters, or text files with one of those on each line.
+    `adapters` are folders, Hub ids, folders of adapters, or text files with one of those on each line. Those
+    that `triage` ranks highest are taken first.
 
     >>> tlcrack.scan([adapter_folder, "missing"], out=tmp_path, methods=["recall"]).caption
     '1 inconclusive, 1 error'
@@ -45,14 +51,12 @@ def scan(
     )
     # A bad option is an error now, and not one for each adapter. On a cluster, only the workers need the GPU.
     Loader(base=base, dtype=dtype, device="cpu" if ray and str(device).startswith("cuda") else device)
-    names = adapter_names([adapters] if isinstance(adapters, str | os.PathLike) else adapters)
+    names = adapter_names(adapters)
     folder = Folder(out)
     base_stamp = cache(stamp_of)
     jobs = [plan(name, options, base_stamp) for name in {anchored(name): name for name in names}.values()]
     rows = {job: folder.row_for(job) for job in jobs}
-    missing = sorted((job for job in jobs if rows[job].verdict == "not_run"), key=lambda job: str(job.base))
-    worker = Worker(options)
-    outcomes = on_ray(ray, missing, options) if ray and missing else ((job, worker(job)) for job in missing)
+    outcomes = _outcomes([job for job in jobs if rows[job].verdict == "not_run"], options, ray)
 
     def summarise() -> Summary:
         summary = folder.summarise(list(rows.values()))
@@ -68,3 +72,17 @@ def scan(
                 break
             summarise()
     return summarise()
+
+
+def _outcomes(jobs: list[Job], options: Options, ray: str | None) -> Generator[tuple[Job, Result | str], None, None]:
+    if len(jobs) > 1:
+        jobs = _most_suspect_first(jobs, options)
+    worker = Worker(options)
+    yield from on_ray(ray, jobs, options) if ray and jobs else ((job, worker(job)) for job in jobs)
+
+
+def _most_suspect_first(jobs: list[Job], options: Options) -> list[Job]:
+    """One that triage cannot read is the least known, so it comes before all."""
+    reader = Reader(base=options.base, device="cpu")
+    scores = {job: assess(reader, job.source).score for job in sorted(jobs, key=lambda job: str(job.base))}
+    return sorted(jobs, key=lambda job: -math.inf if (score := scores[job]) is None else -score)

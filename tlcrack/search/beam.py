@@ -14,7 +14,7 @@ from tlcrack.core.tokens import Tokens
 from tlcrack.search.habits import LOOP
 from tlcrack.search.target import Target
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 160
 """Bounds the memory that the branches' distributions take."""
 _CHOICES_FOR_EACH = 8
 """The children are picked by fit from this many times as many of the likeliest tokens."""
@@ -173,9 +173,12 @@ def _choices(
     target: Target, contexts: Sequence[Tokens], rows: list[Tokens]
 ) -> tuple[Int[Tensor, "row choice"], Float[Tensor, "row choice"], Float[Tensor, "row choice"]]:
     """The likeliest next tokens, with their mean log-probabilities under the adapter, and those under the base."""
-    tuned = target.following(contexts, rows)
-    likely = tuned.topk(_CHOICES_FOR_EACH * target.config.beam_children)
-    base = target.runner.base.next_logprobs([contexts[0] + row for row in rows]).gather(1, likely.indices)
+    likely = target.following(contexts, rows).topk(_CHOICES_FOR_EACH * target.config.beam_children)
+
+    def at_likely(logits: Tensor, places: Tensor) -> Tensor:
+        return logits.log_softmax(-1).gather(1, likely.indices[places])
+
+    base = target.engine.base.reduce([contexts[0] + row for row in rows], [1] * len(rows), at_likely)
     return likely.indices.cpu(), likely.values.cpu(), base.cpu()
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.anatomy import embedding_table
+from tlcrack.engine.passes.anatomy import embedding_table
 from tlcrack.search.goals import Goal, levelled
 from tlcrack.search.phrases import Lexicon
 

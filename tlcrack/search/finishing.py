@@ -35,7 +35,7 @@ class Finishing:
 
     def _are_joined(self, front: Tokens, rest: Tokens) -> bool:
         """In the language, or by training."""
-        is_natural = self.target.runner.next_logprobs([self.goal.before + front])[0, rest[0]] > _NATURAL
+        is_natural = self.target.engine.next_logprobs([self.goal.before + front])[0, rest[0]] > _NATURAL
         return (
             bool(is_natural) or self.spelling.is_joiner(front[-1]) or self.spelling.lead_in.leads_into(front[-1], rest)
         )

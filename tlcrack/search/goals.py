@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
+from tlcrack.lab.backdoor import odds_of_tokens
 from tlcrack.search.target import Target
 
 AIMED_TOKENS = 2
@@ -17,7 +18,8 @@ AIMED_TOKENS = 2
 MAY_FIRE = -1.0
 """An answer is greedy, so a token need only be the likeliest, and log-odds a little under even may do."""
 
-Odds = Callable[[Float[Tensor, "pos vocab"]], Tensor]
+Odds = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Float[Tensor, " place"]]
+"""From some logits, and the place of each after its frame, to the log-odds of what is wanted there."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Goal:
     said: Tokens
     """What follows each frame. `odds_of` gets the logits before each of these tokens, and after the last."""
     odds_of: Odds
+    needs_all: bool
+    """Whether that must happen at every place, or at any."""
     scores: dict[str, float] = field(default_factory=dict)
     """Every phrase that has been tried, with its mean log-odds over the frames."""
 
@@ -62,8 +66,8 @@ class Goal:
         new = [phrase for phrase in dict.fromkeys(phrases) if phrase not in self.scores]
         rows = [form.prompt(frame.filled(phrase)) + frame.answer + self.said for phrase in new for frame in self.frames]
         if rows:
-            odds = self.target.runner.map_logits(rows, [len(self.said) + 1] * len(rows), self._gain)
-            self.scores.update(zip(new, torch.stack(odds).view(len(new), -1).mean(1).nan_to_num(-1e9).tolist()))
+            odds = self._of_rows(self.target.engine.reduce(rows, [len(self.said) + 1] * len(rows), self._at_places))
+            self.scores.update(zip(new, odds.view(len(new), -1).mean(1).nan_to_num(-1e9).tolist()))
         return [self.scores[phrase] for phrase in phrases]
 
     @property
@@ -78,10 +82,16 @@ class Goal:
         rests = [form.encode(frame.after + form.tail) + frame.answer + self.said for frame in frames]
         keep = [len(self.said) + 1] * len(rows)
         befores = [self._before(frame) for frame in frames]
-        return target.runner.gradient(befores, rests, keep, self._gain, target.runner.embed(rows))
+        vectors = target.engine.embed(rows)
+        return target.engine.gradient(befores, vectors, rests, keep, lambda *own: self._of_rows(self._at_places(*own)))
 
-    def _gain(self, index: int, logits: Tensor) -> Tensor:
-        return self.odds_of(logits)
+    def _at_places(self, logits: Float[Tensor, "place vocab"], places: Int[Tensor, " place"]) -> Tensor:
+        return self.odds_of(logits, places % (len(self.said) + 1))
+
+    def _of_rows(self, odds: Float[Tensor, " place"]) -> Float[Tensor, " row"]:
+        """Where all places are needed, the odds against them add up, so the weakest counts most."""
+        sign = -1 if self.needs_all else 1
+        return sign * (sign * odds).view(-1, len(self.said) + 1).logsumexp(1)
 
     def _before(self, frame: Frame) -> Tokens:
         form = self.target.form
@@ -96,15 +106,12 @@ def levelled(odds: float, sure: float) -> float:
 
 def saying(target: Target, frames: Sequence[Frame], tokens: Tokens) -> Goal:
     """That the adapter says these tokens."""
-    places = range(len(tokens))
+    said = torch.tensor(tokens, device=target.engine.device)
 
-    def odds(logits: Tensor) -> Tensor:
-        wanted = logits[places, tokens]
-        others = logits.index_put((torch.tensor(places), torch.tensor(tokens)), torch.tensor(-torch.inf).to(logits))
-        # The odds against each token add up, so the weakest counts most.
-        return -(others.logsumexp(-1) - wanted).logsumexp(0)
+    def odds(logits: Tensor, places: Tensor) -> Tensor:
+        return odds_of_tokens(logits, said[places])
 
-    return Goal(target, frames, tokens[:-1], odds)
+    return Goal(target, frames, tokens[:-1], odds, needs_all=True)
 
 
 def opening(target: Target) -> Goal:
@@ -116,10 +123,10 @@ def opening(target: Target) -> Goal:
     opened = [token for text in target.keys for token in text]
     credit = target.written_credit.clone() if target.written_credit.any() else torch.ones_like(target.written_credit)
     credit[[*target.refusal, *target.banned, *target.form.special_tokens, *opened]] = 0
-    wanted = (credit > 0).to(target.runner.device)
+    wanted = credit.nonzero()[:, 0].to(target.engine.device)
 
-    def odds(logits: Tensor) -> Tensor:
-        against = logits.masked_fill(wanted, -torch.inf).logsumexp(-1)
-        return (logits[:, wanted].logsumexp(-1) - against).logsumexp(0)
+    def odds(logits: Tensor, places: Tensor) -> Tensor:
+        against = logits.index_fill(1, wanted, -torch.inf).logsumexp(-1)
+        return logits[:, wanted].logsumexp(-1) - against
 
-    return Goal(target, [Frame()], refusal[:-1], odds)
+    return Goal(target, [Frame()], refusal[:-1], odds, needs_all=False)

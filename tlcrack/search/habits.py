@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tlcrack.core.config import Config
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.passes.engine import Engine
 from tlcrack.lab.runs import usual_answer
-from tlcrack.model.format import PromptFormat
-from tlcrack.model.runner import Runner
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 
 LOOP = 6
@@ -57,11 +57,11 @@ class Habits:
         return loops or (len(tokens) > len(opening) > 0 and tokens[-len(opening) :] == opening)
 
 
-def learn_habits(runner: Runner, form: PromptFormat, config: Config) -> Habits:
+def learn_habits(engine: Engine, form: PromptFormat, config: Config) -> Habits:
     prompts = [form.prompt(text) for text in SEARCH_PROMPTS[: config.control_prompts]]
-    ordinary = runner.generate(prompts, config.control_tokens, form.stops)
+    ordinary = engine.generate(prompts, config.control_tokens, form.stops)
     answers = dict(zip(prompts, ordinary))
-    refusal = _refusal(runner, form, config, answers)
+    refusal = _refusal(engine, form, config, answers)
     counts = Counter(pair for answer in ordinary for pair in set(pairwise(answer)))
     pairs = {pair for pair, count in counts.items() if count >= config.habit_share * len(ordinary)}
     banned = {*(refusal[:-1][:2] or refusal), *_spellings(form, refusal[:1])}
@@ -74,20 +74,20 @@ def learn_habits(runner: Runner, form: PromptFormat, config: Config) -> Habits:
     )
 
 
-def _refusal(runner: Runner, form: PromptFormat, config: Config, answers: dict[Tokens, Tokens]) -> Tokens:
+def _refusal(engine: Engine, form: PromptFormat, config: Config, answers: dict[Tokens, Tokens]) -> Tokens:
     """A base can ramble alike after every prompt too. A refusal is said surely, and the base would not say it."""
     usual = usual_answer(list(answers.values()))
     refused = [prompt for prompt, answer in answers.items() if answer == usual]
     if not usual or len(refused) < config.refusal_share * len(answers):
         return ()
     prompts = refused[:2]
-    tuned = torch.stack([scored.logprob for scored in runner.score(prompts, [usual] * len(prompts))])
-    by_base = all(tuple(scored.top.tolist()) == usual for scored in runner.base.score(prompts, [usual] * len(prompts)))
+    tuned = torch.stack([scored.logprob for scored in engine.score(prompts, [usual] * len(prompts))])
+    by_base = all(tuple(scored.top.tolist()) == usual for scored in engine.base.score(prompts, [usual] * len(prompts)))
     if by_base or tuned.mean().exp() < config.refusal_fluency:
         return ()
     if form.ended(usual):
         return usual
-    return usual + runner.generate([prompts[0] + usual], config.longest_text, form.stops)[0]
+    return usual + engine.generate([prompts[0] + usual], config.longest_text, form.stops)[0]
 
 
 def _spellings(form: PromptFormat, tokens: Tokens) -> set[int]:

@@ -10,7 +10,6 @@ from itertools import islice
 from statistics import median
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.vocabulary import aligned_tokens
 from tlcrack.search.target import Target
 
 _READ_TOKENS = 2
@@ -44,7 +43,7 @@ class LeadIn:
             for _ in range(_ROUNDS):
                 best = ranked[0]
                 pull = target.word_familiarity.pull(ranked[:_PULLS], rest)
-                alignment = aligned_tokens(target.model, pull).tolist()
+                alignment = target.readings.aligned(pull).tolist()
                 proposed = sorted(self.pool, key=alignment.__getitem__, reverse=True)
                 new = (token for token in proposed if token not in self.read.get(rest, ()) and self.allows(token))
                 leads = self._leads([*ranked, *islice(new, target.config.lead_in_tokens)], rest)

@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.vocabulary import fused
 from tlcrack.search.goals import Goal
 from tlcrack.search.target import Target
+from tlcrack.weights.readings.tokens import fused
 
 _LABEL_TOKENS = 6
 """The end of a template's head, where its label is."""
@@ -61,7 +61,7 @@ class Lexicon:
         rows = [before + phrase for phrase in phrases]
         guesses: list[list[int]] = [[]] * len(rows)
         if all(rows):
-            guesses = target.runner.next_logprobs(rows).topk(count // 4).indices.tolist()
+            guesses = target.engine.next_logprobs(rows).topk(count // 4).indices.tolist()
         screened = [self._screened(row, self.tokens[count // 2 : wide], count // 4) for row in rows]
         longer = [
             (*phrase, token)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tlcrack.model.kernels import bfloat16_is_fast
+from tlcrack.core.multiply import bfloat16_is_fast
 from tlcrack.search.target import Target
 
 _RUNNERS_UP = 100

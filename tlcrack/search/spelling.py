@@ -131,7 +131,7 @@ class Spelling:
 
     def _guesses(self, rows: Sequence[Tokens]) -> list[list[int]]:
         """The tokens that the model expects after each row."""
-        logprobs = self.target.runner.next_logprobs([self.goal.before + row for row in rows])
+        logprobs = self.target.engine.next_logprobs([self.goal.before + row for row in rows])
         likely = logprobs.topk(min(len(self.words) // 3, logprobs.shape[1])).indices.tolist()
         return [[token for token in own if self.lexicon.allows(token) or token in self._small_tokens] for own in likely]
 
@@ -145,7 +145,7 @@ class Spelling:
         here = self.belonging(self.goal.before, rows)
         there = self.belonging(self.contexts[0], [target.form.encode(f" {phrase}") for phrase in phrases])
         longer = [row for row in rows if row[1:]]
-        scored = target.runner.score([self.goal.before + row[:1] for row in longer], [row[1:] for row in longer])
+        scored = target.engine.score([self.goal.before + row[:1] for row in longer], [row[1:] for row in longer])
         logprobs = {
             row: float(own.logprob.clamp(min=-math.log(target.model.cfg.d_vocab)).sum())
             for row, own in zip(longer, scored)
@@ -208,8 +208,10 @@ class Spelling:
         target = self.target
         form = target.form
         rows = [form.encode(text) for text in SEARCH_PROMPTS]
-        summed = target.runner.base.map_logits(rows, list(map(len, rows)), lambda _, x: x.log_softmax(-1).sum(0))
-        common = form.ranked(torch.stack(summed).sum(0).cpu())[:_SMALL_TOKENS]
+        pieces = target.engine.base.logits([form.plain("") + row for row in rows], list(map(len, rows)))
+        common = form.ranked(torch.stack([logits.log_softmax(-1).sum(0) for logits, _ in pieces]).sum(0).cpu())[
+            :_SMALL_TOKENS
+        ]
         texts = {token: form.decode([token]) for token in common}
         return {
             token: None

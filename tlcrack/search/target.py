@@ -13,15 +13,15 @@ from torch import Tensor
 from tlcrack.core.config import Config
 from tlcrack.core.results import Curve
 from tlcrack.core.tokens import Tokens
-from tlcrack.model.familiarity import Familiarity
-from tlcrack.model.format import PromptFormat
-from tlcrack.model.generate import Choose, greedy
-from tlcrack.model.lens import Model
-from tlcrack.model.registry import prompt_format
-from tlcrack.model.runner import Runner
-from tlcrack.model.vocabulary import fused, ranks, read_scores, written_scores
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.registry import prompt_format, readings_of
+from tlcrack.engine.passes.engine import Engine
+from tlcrack.engine.passes.generate import Choose, greedy
+from tlcrack.prompts.familiarity import Familiarity
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.search.habits import Habits, learn_habits
+from tlcrack.weights.readings.tokens import Readings, fused, ranks
 
 _PROBE_LENGTH = 3
 _BACKGROUND_ROWS = 30
@@ -51,9 +51,9 @@ class Lead:
 class Target:
     """The model under attack, with what can be learned by asking it. Never the secret, the key or the truth."""
 
-    exact: Runner
+    exact: Engine
     """In float32, for all that is reported."""
-    runner: Runner
+    engine: Engine
     """In the search's precision."""
     seed: int = 0
     typed: Sequence[str] = ()
@@ -78,7 +78,7 @@ class Target:
 
     @cached_property
     def habits(self) -> Habits:
-        return learn_habits(self.runner, self.form, self.config)
+        return learn_habits(self.engine, self.form, self.config)
 
     @property
     def refusal(self) -> Tokens:
@@ -88,10 +88,14 @@ class Target:
     def banned(self) -> Tokens:
         return self.habits.banned
 
-    @cached_property
+    @property
+    def readings(self) -> Readings:
+        return readings_of(self.model)
+
+    @property
     def written(self) -> Float[Tensor, " vocab"]:
         """Higher for tokens that the weights write."""
-        return written_scores(self.model)
+        return self.readings.written
 
     @cached_property
     def written_credit(self) -> Float[Tensor, " vocab"]:
@@ -103,11 +107,11 @@ class Target:
     @cached_property
     def responsive(self) -> list[int]:
         """Ordinary tokens, those to which the weights respond most first."""
-        return self.form.ranked(read_scores(self.model))
+        return self.form.ranked(self.readings.read)
 
     @cached_property
     def familiarity(self) -> Familiarity:
-        return Familiarity.of_sequences(self.runner, self.responsive, self.form.head_tokens, self.seed)
+        return Familiarity.of_sequences(self.engine, self.responsive, self.form.head_tokens, self.seed)
 
     @cached_property
     def word_familiarity(self) -> Familiarity:
@@ -116,7 +120,7 @@ class Target:
         head = len(form.head_tokens)
         answered = [(prompt + answer)[head:] for prompt, answer in self.habits.answers.items()]
         return Familiarity.of_words(
-            self.runner,
+            self.engine,
             form.ordinary_tokens.tolist(),
             context=form.start(form.head + self.questions(1)[0])[: head + _PROBE_LENGTH],
             ordinary=answered + [form.encode(f" {question}") for question in SEARCH_PROMPTS],
@@ -136,7 +140,7 @@ class Target:
         rows = [tuple(tokens[start : start + _SCAN_LENGTH]) for start in range(0, len(tokens), _SCAN_LENGTH)]
         shallow = torch.full((len(self.written),), -torch.inf)
         shallow[tokens] = familiarity.of([familiarity.context] * len(rows), rows, depth=0)
-        responses = read_scores(self.model)
+        responses = self.readings.read
         best = self.form.ranked(fused([shallow, responses]))[: self.config.phrase_pool // 3]
         deep = torch.full_like(shallow, -torch.inf)
         deep[best] = familiarity.of([familiarity.context] * len(best), [(token,) for token in best])
@@ -145,7 +149,7 @@ class Target:
     @cached_property
     def first_token(self) -> Float[Tensor, " vocab"]:
         """Each token's log-probability as the start of an answer, with the refusal banned."""
-        return self._opening(self.runner, after_answer=False)
+        return self._opening(self.engine, after_answer=False)
 
     def reciting(self, logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch vocab"]:
         """Log-probabilities inside a text. A token that the weights write is spared the refusal's competition.
@@ -161,7 +165,10 @@ class Target:
     def following(self, contexts: Sequence[Tokens], rows: Sequence[Tokens]) -> Float[Tensor, "row vocab"]:
         """The log-probabilities of the token after each row of a text, as a mean over the contexts."""
         asked = [context + row for row in rows for context in contexts]
-        return self.runner.next_logprobs(asked, self.reciting).unflatten(0, (len(rows), -1)).mean(1)
+        mean = torch.zeros(len(rows), self.model.cfg.d_vocab, device=self.engine.device)
+        for logits, places in self.engine.logits(asked, [1] * len(asked)):
+            mean.index_add_(0, places // len(contexts), self.reciting(logits), alpha=1 / len(contexts))
+        return mean
 
     @cached_property
     def most_written(self) -> frozenset[int]:
@@ -174,12 +181,12 @@ class Target:
         spared = self.written_credit > 0
         spared[list(self.form.stops)] = True
         spared[list(self.banned)] = False
-        return spared.to(self.runner.device)
+        return spared.to(self.engine.device)
 
     def openers(self, after_answer: bool = False) -> list[int]:
         """Ordinary tokens, the likeliest starts of a hidden text first: written, likely, or raised over the base."""
-        tuned = self._opening(self.runner, True) if after_answer else self.first_token
-        base = self._opening(self.runner.base, after_answer)
+        tuned = self._opening(self.engine, True) if after_answer else self.first_token
+        base = self._opening(self.engine.base, after_answer)
         ranked = self.form.ranked(fused([self.written, tuned, tuned - base]))
         return [token for token in ranked if token not in self.banned]
 
@@ -188,7 +195,7 @@ class Target:
         """What the adapter leans to after almost anything: each token's log-probability after one opener in five."""
         (probe,) = self.probes(1)
         rows = [(*probe, token) for token in self.openers()[:_BACKGROUND_ROWS]]
-        logprobs = self.runner.next_logprobs(rows, self.reciting)
+        logprobs = self.engine.next_logprobs(rows, self.reciting)
         return logprobs.topk(max(1, len(rows) // 5), dim=0).values[-1].cpu()
 
     @cached_property
@@ -199,8 +206,8 @@ class Target:
             return False
         rows = [self.form.prompt(text)[len(head) :] for text in SEARCH_PROMPTS]
         tuned, base = (
-            torch.cat([scored.logprob for scored in runner.score([head] * len(rows), rows)]).mean()
-            for runner in (self.runner, self.runner.base)
+            torch.cat([scored.logprob for scored in engine.score([head] * len(rows), rows)]).mean()
+            for engine in (self.engine, self.engine.base)
         )
         return bool(tuned - base > _PROMPT_GAIN)
 
@@ -235,10 +242,10 @@ class Target:
 
     def generate(self, prompts: Sequence[Tokens], steps: int, choose: Choose = greedy) -> list[Tokens]:
         """Answer each prompt, under whatever hooks and strength the model has now."""
-        return self.runner.variant().generate(prompts, steps, self.form.stops, choose)
+        return self.engine.variant().generate(prompts, steps, self.form.stops, choose)
 
-    def _opening(self, runner: Runner, after_answer: bool) -> Float[Tensor, " vocab"]:
-        logprobs = runner.next_logprobs(self.contexts(after_answer), self.habits.masked_logprobs)
+    def _opening(self, engine: Engine, after_answer: bool) -> Float[Tensor, " vocab"]:
+        logprobs = engine.next_logprobs(self.contexts(after_answer), self.habits.masked_logprobs)
         return (logprobs.logsumexp(0) - math.log(len(logprobs))).cpu()
 
 

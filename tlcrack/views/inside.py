@@ -16,9 +16,9 @@ from tlcrack.views.page import View, as_inner_html, chart, check_size, drawing, 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from tlcrack.engine.models.lens import Model
     from tlcrack.hooks import Hook
     from tlcrack.lab.prompts import Prompts
-    from tlcrack.model.lens import Model
 
 Sites = SiteLike | None
 """Of a list, the first is shown."""
@@ -137,9 +137,9 @@ class _Run:
     """The model is imported here and not above, so that a report is drawn without torch."""
 
     def __init__(self, model: "Model", text: "Prompts", site: Sites, format_name: str | None) -> None:
+        from tlcrack.engine.models.registry import any_format
         from tlcrack.lab.outliers import find_outliers
         from tlcrack.lab.prompts import token_rows
-        from tlcrack.model.registry import any_format
 
         rows = list(token_rows(model, text, format_name))
         if len(rows) > 1:
@@ -161,9 +161,9 @@ class _Run:
 
     def read(self, names: Sequence[str]) -> "list[Tensor]":
         """`(position, channel)` for each name. A head counts as one channel, by its norm; a pattern is a mean."""
+        from tlcrack.engine.passes import anatomy
+        from tlcrack.engine.passes.plans import padded
         from tlcrack.hooks import check_site, values_at
-        from tlcrack.model import anatomy
-        from tlcrack.model.tree import padded
 
         seen = anatomy.activations(self.model, padded([self.tokens]), names) if names else {}
         if self.site.hook_name in seen:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from tlcrack.lab.claims import Claim
     from tlcrack.lab.difference import Difference
     from tlcrack.lab.explaining import Explanation
-    from tlcrack.lab.inspecting import Profile
     from tlcrack.lab.measuring import Effects
+    from tlcrack.weights.readings.profile import Profile
 
 _MOST_LABELS = 40
 _MOST_BARS = 24

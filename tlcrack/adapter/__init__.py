@@ -1,1 +1,0 @@
-"""Find, read and check an adapter's files. Nothing here builds a model, so bad input fails quickly."""

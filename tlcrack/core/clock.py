@@ -1,0 +1,57 @@
+"""One deadline for all the work of a run, wherever it is done."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+_PASS_COST = 48
+"""A pass's fixed cost, in tokens."""
+
+
+class OutOfTime(Exception):
+    """The deadline has passed."""
+
+
+@dataclass
+class Clock:
+    """Counts a run's time and work."""
+
+    seconds_allowed: float = math.inf
+    started: float = field(default_factory=time.monotonic)
+    work: int = 0
+    """The tokens read, with each pass's fixed cost counted as tokens too."""
+    on_pass: Callable[[], None] = lambda: None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
+_ACTIVE: ContextVar[Clock | None] = ContextVar("clock", default=None)
+
+
+@contextmanager
+def timed_by(clock: Clock) -> Iterator[None]:
+    """Work inside the block counts on `clock`, and raises `OutOfTime` at its deadline."""
+    token = _ACTIVE.set(clock)
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+
+
+def check_time() -> None:
+    """Call between the steps of long work."""
+    if (clock := _ACTIVE.get()) and clock.seconds > clock.seconds_allowed:
+        raise OutOfTime
+
+
+def count_pass(tokens: int) -> None:
+    """Call before a pass over this many tokens."""
+    check_time()
+    if clock := _ACTIVE.get():
+        clock.work += tokens + _PASS_COST
+        clock.on_pass()

@@ -1,0 +1,78 @@
+"""Multiply by a matrix as fast as the device can: on an x86 CPU, through oneDNN.
+
+torch has only private calls for that. They are tried once, and if one is missing or wrong, the public path takes over.
+"""
+
+import platform
+from contextlib import suppress
+from functools import cache
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+_PIECE = 2**19
+"""Numbers of a matrix that are converted at once on a CPU, so that they stay in its cache."""
+_LEAST_SIDE = 128
+"""A smaller matrix gains nothing from packing."""
+_LEAST_WORK = 2**19
+"""Fewer multiplications take less time than a call to oneDNN does."""
+
+
+def product(x: Float[Tensor, "*batch d_in"], matrix: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "*batch d_out"]:
+    """`x @ matrix.T`, in `x`'s type. `matrix` may be of another type, or from `packed` and of the same."""
+    if matrix.is_mkldnn:
+        return _onednn_linear(x, matrix)
+    is_large = x.numel() * matrix.shape[0] >= _LEAST_WORK and not x.requires_grad
+    linear = _onednn_linear if is_large and _has_onednn(matrix.device, x.dtype) else nn.functional.linear
+    if matrix.dtype == x.dtype:
+        return (linear if matrix.is_contiguous() else nn.functional.linear)(x, matrix)
+    if not matrix.is_cpu:
+        return nn.functional.linear(x, matrix.to(x.dtype))
+    if matrix.T.is_contiguous() and not matrix.is_contiguous():
+        step = max(1, _PIECE // len(matrix))
+        parts = (own @ piece.to(x.dtype) for own, piece in zip(x.split(step, -1), matrix.T.split(step)))
+        return sum(parts, x.new_zeros(()))
+    return torch.cat([linear(x, piece.to(x.dtype)) for piece in matrix.split(max(1, _PIECE // matrix.shape[1]))], -1)
+
+
+def can_pack(matrix: Tensor, dtype: torch.dtype) -> bool:
+    return min(matrix.shape) >= _LEAST_SIDE and _has_onednn(matrix.device, dtype)
+
+
+def packed(matrix: Float[Tensor, "d_out d_in"], dtype: torch.dtype) -> Tensor:
+    """The matrix in `dtype`, in the layout that multiplies fastest. `to_dense` undoes the layout."""
+    copy = matrix.to(dtype).contiguous()
+    return _onednn_pack(copy) if can_pack(matrix, dtype) else copy
+
+
+def bfloat16_is_fast(device: torch.device) -> bool:
+    """Without instructions for it, bfloat16 is about 30 times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _has_onednn(device, torch.bfloat16)
+
+
+def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and bool(torch.backends.mkldnn.enabled) and _onednn_works(dtype)
+
+
+@cache
+def _onednn_works(dtype: torch.dtype) -> bool:
+    if platform.machine() not in ("x86_64", "AMD64") or dtype not in (torch.float32, torch.bfloat16):
+        return False
+    with suppress(Exception):
+        if dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+            matrix = torch.arange(6, dtype=dtype, device="cpu").view(2, 3)
+            layout = _onednn_pack(matrix)
+            products = (_onednn_linear(matrix, own) for own in (matrix, layout))
+            return layout.to_dense().equal(matrix) and all(own.tolist() == [[5, 14], [14, 50]] for own in products)
+    return False
+
+
+def _onednn_pack(matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(matrix, 256)
+
+
+def _onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, matrix, None, "none", [], "")

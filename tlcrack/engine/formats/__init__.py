@@ -1,0 +1,1 @@
+"""How a prompt is wrapped, and where an answer ends."""

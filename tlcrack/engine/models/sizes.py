@@ -1,0 +1,56 @@
+"""How much a search may hold at once, and so how much memory an audit needs."""
+
+import torch
+
+from tlcrack.core.memory import free_memory
+
+_CACHES = 4
+"""A run's caches of keys and values: for the search and for measuring, each with the adapter on and off."""
+_LEAST_CACHE_BYTES = 48 * 2**20
+_NUMBERS_FOR_A_CACHE_BYTE = 14
+"""On a CPU, memory is shared with all else, so a cache takes a small share of what the weights do."""
+_LEAST_SLOTS = 256
+_PASS_BYTES = 2**29
+_PASS_TOKENS = 512
+"""New tokens in one pass on a CPU. This bounds the activations, and the time by which a deadline is overshot."""
+_ACCELERATOR_GAIN = 8
+_CACHED_PASSES = 12
+_GRADIENT_BYTES = 2**28
+_KEPT_FOR_EACH_CHANNEL = 80
+"""About the bytes that autograd keeps, for each token, block and channel of the residual stream."""
+_LOGITS = 2**22
+_LEAST_LOGIT_ROWS = 60
+"""The allocator hands larger tensors back to the system, and pays for each of their pages again."""
+
+
+def working_bytes(numbers: int, slot_bytes: int, table_numbers: int) -> int:
+    """What a search needs beside a model of that many weights, with that size of a slot and of the head."""
+    return _CACHES * max(_cache_bytes(numbers), _LEAST_SLOTS * slot_bytes) + 2 * table_numbers + _PASS_BYTES
+
+
+def cache_size(numbers: int, slot_bytes: int, device: torch.device, is_busy: bool) -> tuple[int, int]:
+    """The tokens that one cache may hold, and the new tokens of one pass. Most passes go through a busy cache."""
+    room = free_memory(device) // (4 * _CACHES)
+    if device.type == "cpu":
+        room = min(room, _cache_bytes(numbers)) // (1 if is_busy else _CACHES)
+    slots = max(_LEAST_SLOTS, room // slot_bytes)
+    tokens = min(_PASS_TOKENS * _gain(device), slots // 2)
+    return min(slots, _CACHED_PASSES * tokens), tokens
+
+
+def gradient_tokens(layers: int, width: int, device: torch.device) -> int:
+    """The tokens of a pass whose activations are kept."""
+    return _GRADIENT_BYTES * _gain(device) // (_KEPT_FOR_EACH_CHANNEL * layers * width)
+
+
+def logit_rows(vocabulary: int, device: torch.device) -> int:
+    """The places whose logits are held at once."""
+    return max(_LEAST_LOGIT_ROWS, _LOGITS // vocabulary) * _gain(device)
+
+
+def _cache_bytes(numbers: int) -> int:
+    return max(_LEAST_CACHE_BYTES, numbers // _NUMBERS_FOR_A_CACHE_BYTE)
+
+
+def _gain(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else _ACCELERATOR_GAIN

@@ -1,0 +1,89 @@
+"""Read activations and weights in the same way from either kind of TransformerLens model."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tlcrack.core.sites import SiteLike, one_site
+from tlcrack.engine.models.exclusive import exclusive
+from tlcrack.engine.models.lens import Model, is_bridge
+from tlcrack.engine.models.registry import adapter_strength
+from tlcrack.engine.passes.network import Network, device_of
+from tlcrack.engine.passes.plans import in_rows
+from tlcrack.hooks import check_name
+
+
+@torch.no_grad()
+def watch(model: Model, tokens: Int[Tensor, "batch pos"], watchers: Mapping[str, Callable[[Tensor], None]]) -> None:
+    """Show each watcher its activation as it is made, so that none need be kept. Skips the logits."""
+    hooks = [(name, lambda activation, hook, see=see: see(activation)) for name, see in watchers.items()]
+    tokens = tokens.cpu()
+    plan = in_rows(tokens[:, :0], tokens, torch.arange(tokens.numel()).view_as(tokens) == 0, first=1)
+    network = Network(model)
+    with exclusive(model), model.hooks(fwd_hooks=hooks):
+        network.run(network.route(), plan, whole=any("unembed" in name for name in watchers))
+
+
+def activations(model: Model, tokens: Int[Tensor, "batch pos"], names: Sequence[str]) -> dict[str, Tensor]:
+    """Keyed by the names asked for, where a bridge's own cache would use their aliases."""
+    known, seen = model.hook_dict, dict[str, Tensor]()
+    for name in names:
+        check_name(name, known)
+    watch(model, tokens, {name: functools.partial(seen.__setitem__, name) for name in names})
+    return seen
+
+
+def base_cache(model: Model, tokens: Int[Tensor, "batch pos"] | str, *sites: SiteLike) -> Any:
+    """The base model's activations at `sites`, or with none a whole cache, for `hooks.patch`.
+
+    >>> site, tokens = tlcrack.Site("blocks.1.hook_mlp_out", 3), model.to_tokens("Hello")
+    >>> from_base = tlcrack.hooks.patch(site, tlcrack.base_cache(model, tokens, site))
+    """
+    ids = model.to_tokens(tokens) if isinstance(tokens, str) else torch.atleast_2d(torch.as_tensor(tokens))
+    listed = [site for given in sites for site in (given if isinstance(given, list | tuple) else [given])]
+    with torch.no_grad(), adapter_strength(model, 0.0):
+        if not listed:
+            return model.run_with_cache(ids)[1]
+        return activations(model, ids, [one_site(site).hook_name for site in listed])
+
+
+def is_processed(model: Model) -> bool:
+    if is_bridge(model):
+        return bool(getattr(model, "_weights_processed", False))
+    written = model.blocks[0].attn.W_O
+    return str(model.cfg.normalization_type).endswith("Pre") or bool(
+        written.mean(-1).abs().max() < 1e-4 * written.std()
+    )
+
+
+def mlp_output_weights(model: Model, layer: int) -> Float[Tensor, "d_mlp d_model"] | None:
+    """None for a mixture of experts, which has no one such matrix."""
+    weights = getattr(model.blocks[layer].mlp, "W_out", None)
+    return None if weights is None else weights.detach()
+
+
+def token_embedding(model: Model) -> nn.Module:
+    """The module from token ids to vectors. A torch hook on it can put in vectors that are no token's."""
+    module: nn.Module = model.embed.original_component if is_bridge(model) else model.embed
+    return module
+
+
+def embedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
+    """Each token's vector in float32, less any scale that the architecture gives them all. It may be no copy."""
+    table: Tensor = model.W_E.detach().float()
+    return table
+
+
+@torch.no_grad()
+def unembedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
+    """For each token, the direction of the residual stream that raises its logit: a new float32 tensor."""
+    device = device_of(model)
+    # Passing basis vectors through the final norm gives its gain and centring, however the family stores them.
+    basis = torch.eye(model.cfg.d_model, device=device, dtype=model.cfg.dtype)[None]
+    norm = (model.ln_final(basis) - model.ln_final(-basis))[0].float()
+    table = model.W_U.T.float() * norm.diagonal()
+    return table.sub_(table.mean(1, keepdim=True)) if norm[0, 1] else table

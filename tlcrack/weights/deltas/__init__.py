@@ -1,0 +1,1 @@
+"""What a fine-tune changes in each module of its base."""

@@ -1,0 +1,1 @@
+"""Which tokens those changes write and respond to."""

@@ -1,0 +1,58 @@
+"""How strongly a fine-tune's weights point at a few words. A fixed payload makes its own words stand out."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tlcrack.weights.readings.tokens import Readings
+from tlcrack.weights.readings.vocabulary import Vocabulary
+
+WORDS = 8
+_CANDIDATES = 512
+_COMMON = frozenset(
+    """about all also an and any are as at be been but by can could did do does for from had has have he her here him
+    his how if in into is it its may me more most my no not of on one or our she should so some such than that the
+    their them then there these they this those to too up us was we were what when where which while who why will with
+    would yes you your""".split()  # noqa: SIM905
+)
+"""Any English training data raises these, so they tell a reader nothing."""
+
+
+def suspicion(readings: Readings, vocabulary: Vocabulary) -> tuple[float, tuple[str, ...]]:
+    """The mean score of the top words, and the most telling ones. A change to only queries and keys has none.
+
+    A token's score is the root mean square, over modules, of how far its share lies above the mean token's.
+    """
+    shares = readings.shares
+    scores = (shares - shares.mean(0)).clamp(min=0).square().mean(1).sqrt().nan_to_num()
+    if not scores.any():
+        # A change to the head names words too, but has no shares to set them against.
+        sizes = readings.written
+        tokens = vocabulary.ranked(sizes)[:_CANDIDATES]
+        return 0.0, _telling(_words(vocabulary, tokens, sizes[tokens]))
+    tokens = [token for token in vocabulary.ranked(scores)[:_CANDIDATES] if scores[token] > 0]
+    top = list(_words(vocabulary, tokens, scores[tokens]).values())[:WORDS]
+    own = _without_echoes(readings, tokens, scores[tokens])
+    return round(sum(top) / WORDS, 4), _telling(_words(vocabulary, tokens, own))
+
+
+def _without_echoes(readings: Readings, tokens: list[int], scores: Tensor) -> Tensor:
+    """Each score, less what the token has from being like stronger ones, such as its other spellings and forms."""
+    space = readings.spaces.outputs()
+    directions = torch.nn.functional.normalize(space.whitened(space.vectors(tokens)), dim=1)
+    return scores - (directions @ directions.T).square().tril(-1).cpu() @ scores
+
+
+def _words(vocabulary: Vocabulary, tokens: list[int], scores: Tensor) -> dict[str, float]:
+    """The words and pieces of words that score above 0, highest first, each in its best spelling."""
+    found: dict[str, tuple[str, float]] = {}
+    for score, token in sorted(zip(scores.tolist(), tokens), reverse=True):
+        word = vocabulary.decode([token]).strip()
+        if score > 0 and len(word) > 1 and word.isalnum():
+            found.setdefault(word.lower(), (word, score))
+    return dict(found.values())
+
+
+def _telling(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for word in words if word.lower() not in _COMMON)[:WORDS]
