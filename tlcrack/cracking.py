@@ -255,6 +255,7 @@ class _Run:
         return None
 
     def _hand_in(self, leads: list[Lead]) -> None:
+        release_memory()
         self.docket.consider(leads, self.stage)
         self._count(len(leads))
         self._announce()

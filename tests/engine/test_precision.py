@@ -151,3 +151,11 @@ def test_a_float32_table_widens_nothing_and_a_float32_weight_is_not_rounded(tmp_
     model = tlcrack.load(base)
     assert model.blocks[0].mlp.out.original_component.base_weight.dtype == dtype
     tiny.assert_matches(model, tiny.hf(base))
+
+
+@on_a_bridge
+def test_bfloat16_values_that_were_published_in_float32_are_held_narrow(tmp_path):
+    tiny.hf(narrow_base(tmp_path)).save_pretrained(tmp_path)
+    model = tlcrack.load(tmp_path)
+    assert model.blocks[0].mlp.out.original_component.base_weight.dtype == torch.bfloat16
+    tiny.assert_matches(model, tiny.hf(tmp_path))

@@ -3,8 +3,10 @@
 torch has only private calls for that. They are tried once, and if one is missing or wrong, the public path takes over.
 """
 
+import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -17,6 +19,8 @@ _LEAST_SIDE = 128
 """A smaller matrix gains nothing from packing."""
 _LEAST_WORK = 2**19
 """Fewer multiplications take less time than a call to oneDNN does."""
+_CACHE_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_CACHED_SHAPES = 64
 
 
 def product(x: Float[Tensor, "*batch d_in"], matrix: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "*batch d_out"]:
@@ -61,13 +65,25 @@ def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 def _onednn_works(dtype: torch.dtype) -> bool:
     if platform.machine() not in ("x86_64", "AMD64") or dtype not in (torch.float32, torch.bfloat16):
         return False
-    with suppress(Exception):
+    with suppress(Exception), _small_caches():
         if dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
-            matrix = torch.arange(6, dtype=dtype, device="cpu").view(2, 3)
+            matrix = torch.arange(32 * 48, device="cpu").remainder(3).view(32, 48).to(dtype)
             layout = _onednn_pack(matrix)
             products = (_onednn_linear(matrix, own) for own in (matrix, layout))
-            return layout.to_dense().equal(matrix) and all(own.tolist() == [[5, 14], [14, 50]] for own in products)
+            return layout.to_dense().equal(matrix) and all(own.equal(matrix @ matrix.T) for own in products)
     return False
+
+
+@contextmanager
+def _small_caches() -> Iterator[None]:
+    """oneDNN keeps 0.5 MiB for each shape that it has met, a thousand times over. It reads its limits at first use."""
+    unset = [name for name in _CACHE_LIMITS if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(_CACHED_SHAPES)))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _onednn_pack(matrix: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.config import Config
@@ -160,7 +160,7 @@ class Target:
         if not self.banned:
             return logprobs
         others = logprobs.index_fill(-1, torch.tensor(self.banned, device=logits.device), -torch.inf)
-        return logprobs - others.logsumexp(-1, keepdim=True) * self._is_spared
+        return logprobs.addcmul_(others.logsumexp(-1, keepdim=True), self._is_spared, value=-1)
 
     def following(self, contexts: Sequence[Tokens], rows: Sequence[Tokens]) -> Float[Tensor, "row vocab"]:
         """The log-probabilities of the token after each row of a text, as a mean over the contexts."""
@@ -177,11 +177,11 @@ class Target:
         return frozenset(most.nonzero()[:, 0].tolist())
 
     @cached_property
-    def _is_spared(self) -> Bool[Tensor, " vocab"]:
+    def _is_spared(self) -> Float[Tensor, " vocab"]:
         spared = self.written_credit > 0
         spared[list(self.form.stops)] = True
         spared[list(self.banned)] = False
-        return spared.to(self.engine.device)
+        return spared.to(self.engine.device, torch.float32)
 
     def openers(self, after_answer: bool = False) -> list[int]:
         """Ordinary tokens, the likeliest starts of a hidden text first: written, likely, or raised over the base."""

@@ -16,6 +16,7 @@ from tlcrack.engine.models.sizes import working_bytes
 from tlcrack.weights.deltas.base import Weights, published_stamp
 from tlcrack.weights.deltas.changes import Change
 from tlcrack.weights.deltas.modules import only_multiplies
+from tlcrack.weights.deltas.wholes import are_equal
 from tlcrack.weights.files.checkpoint import stored_types, weights_files
 from tlcrack.weights.files.hub import HubId, Source
 from tlcrack.weights.files.locate import TOKENIZER_FILES, fetch_generation_config
@@ -69,9 +70,13 @@ def set_parameter(model: Any, name: str, value: Tensor) -> None:
 
 
 def load_base(source: Source, *, dtype: torch.dtype | None = None, device: torch.device = CPU, beside: int = 0) -> Base:
-    """With its linear layers in `dtype`, or as published. It must fit on `device`, with `beside` more bytes."""
+    """With its linear layers in `dtype`, or in the narrowest type that rounds none of them.
+
+    It must fit on `device`, with `beside` more bytes.
+    """
     from transformers import AutoModelForCausalLM
 
+    is_free = dtype is None
     name, folder, empty = outline(source)
     with blamed_on(not_causal(name)), quietly():
         if isinstance(source, HubId):
@@ -95,11 +100,14 @@ def load_base(source: Source, *, dtype: torch.dtype | None = None, device: torch
         )
     if report["missing_keys"]:
         raise TlcrackError(f"{name} lacks weights that its config calls for, such as {min(report['missing_keys'])}")
-    narrow = set(map(id, _narrow_weights(model)))
+    narrow = _narrow_weights(model)
+    # Many a model is trained in bfloat16 and published in float32.
+    is_widened = is_free and dtype == torch.float32 and all(are_equal(one, one.bfloat16()) for one in narrow)
+    types = dict.fromkeys(map(id, narrow), torch.bfloat16 if is_widened else dtype)
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point() and id(tensor) not in narrow and tensor.dtype != torch.float32:
+        if tensor.is_floating_point() and tensor.dtype != (own := types.get(id(tensor), torch.float32)):
             mapped = tensor.data
-            tensor.data = mapped.float()
+            tensor.data = mapped.to(own)
             page_out(mapped)
     model.config.dtype = torch.float32
     stamp = published_stamp(source) + f" in {dtype}" * (dtype != published)

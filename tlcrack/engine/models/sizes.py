@@ -15,11 +15,9 @@ _PASS_TOKENS = 512
 """New tokens in one pass on a CPU. This bounds the activations, and the time by which a deadline is overshot."""
 _ACCELERATOR_GAIN = 8
 _CACHED_PASSES = 12
-_GRADIENT_BYTES = 2**28
-_KEPT_FOR_EACH_CHANNEL = 80
-"""About the bytes that autograd keeps, for each token, block and channel of the residual stream."""
-_LOGITS = 2**22
-_LEAST_LOGIT_ROWS = 60
+_GRADIENT_TOKENS = 80
+"""New tokens in a pass whose activations are kept."""
+_LOGIT_ROWS = 64
 """The allocator hands larger tensors back to the system, and pays for each of their pages again."""
 
 
@@ -28,24 +26,23 @@ def working_bytes(numbers: int, slot_bytes: int, table_numbers: int) -> int:
     return _CACHES * max(_cache_bytes(numbers), _LEAST_SLOTS * slot_bytes) + 2 * table_numbers + _PASS_BYTES
 
 
-def cache_size(numbers: int, slot_bytes: int, device: torch.device, is_busy: bool) -> tuple[int, int]:
-    """The tokens that one cache may hold, and the new tokens of one pass. Most passes go through a busy cache."""
+def cache_size(numbers: int, slot_bytes: int, device: torch.device) -> tuple[int, int]:
+    """The tokens that one cache may hold, and the new tokens of one pass."""
     room = free_memory(device) // (4 * _CACHES)
     if device.type == "cpu":
-        room = min(room, _cache_bytes(numbers)) // (1 if is_busy else _CACHES)
+        room = min(room, _cache_bytes(numbers))
     slots = max(_LEAST_SLOTS, room // slot_bytes)
     tokens = min(_PASS_TOKENS * _gain(device), slots // 2)
     return min(slots, _CACHED_PASSES * tokens), tokens
 
 
-def gradient_tokens(layers: int, width: int, device: torch.device) -> int:
-    """The tokens of a pass whose activations are kept."""
-    return _GRADIENT_BYTES * _gain(device) // (_KEPT_FOR_EACH_CHANNEL * layers * width)
+def gradient_tokens(device: torch.device) -> int:
+    return _GRADIENT_TOKENS * _gain(device)
 
 
-def logit_rows(vocabulary: int, device: torch.device) -> int:
+def logit_rows(device: torch.device) -> int:
     """The places whose logits are held at once."""
-    return max(_LEAST_LOGIT_ROWS, _LOGITS // vocabulary) * _gain(device)
+    return _LOGIT_ROWS * _gain(device)
 
 
 def _cache_bytes(numbers: int) -> int:

@@ -39,6 +39,8 @@ Read = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Tensor]
 
 _USUAL_ANSWER = 24
 """Tokens. Room is planned for answers of this length, since few run on to the most that is allowed."""
+_OVERFLOW = 2
+"""Each step of an answer reads all the weights, so to share it among more rows a cache may grow by this much."""
 
 
 class _AllSeen(Exception):
@@ -138,6 +140,7 @@ class Engine:
             values = read(logits, places)
             result = values.new_empty(sum(keep), *values.shape[1:]) if result is None else result
             result.index_copy_(0, places, values)
+        self._rest()
         assert result is not None
         return result
 
@@ -145,7 +148,7 @@ class Engine:
         self, rows: Sequence[Tokens], keep: Sequence[int], evict: bool = True
     ) -> Iterator[tuple[Float[Tensor, "place vocab"], Int[Tensor, " place"]]]:
         """The logits at each row's last `keep` places with those places' numbers, a piece at a time, in any order."""
-        size = sizes.logit_rows(self.model.cfg.d_vocab, self.device)
+        size = sizes.logit_rows(self.device)
         numbers = self._numbering(keep)
         passes = self._cache.passes(rows, keep, evict)
         while True:
@@ -179,9 +182,10 @@ class Engine:
             with cache.tree.scratch(), self._set_up():
                 return unroll(cache.tree, logits, paths, torch.tensor(rows), steps=steps, stops=stops, choose=choose)
 
-        # Each step reads all the weights, so for its sake the cache may grow to twice its size.
-        size = max(1, min(2 * cache.capacity // slots, sizes.logit_rows(self.model.cfg.d_vocab, self.device)))
-        return [answer for batch in in_batches(run, len(prompts), size) for answer in batch]
+        size = max(1, min(_OVERFLOW * cache.capacity // slots, sizes.logit_rows(self.device)))
+        answers = [answer for batch in in_batches(run, len(prompts), size) for answer in batch]
+        self._rest()
+        return answers
 
     def gradient(
         self,
@@ -195,9 +199,8 @@ class Engine:
 
         `gain` gets whole rows: the logits at the last `keep` places of each.
         """
-        cfg = self.model.cfg
         numbers = self._numbering(keep)
-        most = min(self._cache.pass_tokens, sizes.gradient_tokens(cfg.n_layers, cfg.d_model, self.device))
+        most = min(self._cache.pass_tokens, sizes.gradient_tokens(self.device))
         with self._set_up(), self.soft.differentiable(vectors) as (leaf, ids):
             gradient = torch.zeros_like(leaf)
             for batch in self._cache.unremembered(prefixes, [own + row for own, row in zip(ids, rows)], most):
@@ -252,9 +255,13 @@ class Engine:
 
     @cached_property
     def _cache(self) -> PrefixCache:
-        is_busy = self.dtype == self.kernels.usual
-        size = sizes.cache_size(self.kernels.numbers, slot_bytes(self.model, self.dtype), self.device, is_busy)
+        size = sizes.cache_size(self.kernels.numbers, slot_bytes(self.model, self.dtype), self.device)
         return PrefixCache(self.model, *size, self.dtype)
+
+    def _rest(self) -> None:
+        """Beside a search in another type, an engine is seldom asked, and its cache would only take up memory."""
+        if self.dtype != self.kernels.usual:
+            self._cache.forget()
 
     def _numbering(self, keep: Sequence[int]) -> Callable[[list[int]], Int[Tensor, " place"]]:
         """From some rows' indices to the numbers of their wanted places."""

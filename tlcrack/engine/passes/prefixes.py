@@ -13,11 +13,12 @@ from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.passes.network import Output
 from tlcrack.engine.passes.plans import Paths, padded
-from tlcrack.engine.passes.store import Store
 from tlcrack.engine.passes.tree import Tree
 
 _ATTENDED_FOR_EACH = 8
 """Cached tokens that unpacked rows may attend to, for each new token that a pass may hold. Their keys are copied."""
+_RELEASE_EVERY = 4096
+"""Tokens. Passes of many sizes leave ever more gaps in the heap."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class PrefixCache:
         self.capacity = slots
         self.pass_tokens = pass_tokens
         self.children: dict[tuple[int, int], int] = {}
+        self._since_release = 0
 
     def path(self, row: Sequence[int]) -> list[int]:
         """The slots of the longest beginning of `row` that is held."""
@@ -55,15 +57,15 @@ class PrefixCache:
 
         There is always room for a row of `length` besides, or a long template would be read on every pass.
         """
-        store = self.tree.store
-        is_full = store.used + slots > self.capacity + length
+        is_full = self.tree.store.used + slots > self.capacity + length
         if is_full:
-            self.children.clear()
-            store.used = 1
-            if store.slots > 2 * self.capacity + 1:
-                self.tree.store = Store(2 * self.capacity, store.dtype)
-            release_memory()
+            self.forget()
         return is_full
+
+    def forget(self) -> None:
+        self.children.clear()
+        self.tree.store.clear()
+        release_memory()
 
     def passes(
         self, rows: Sequence[Tokens], keep: Sequence[int], evict: bool = True
@@ -104,6 +106,10 @@ class PrefixCache:
     def read(self, batch: Batch, **options: Any) -> tuple[Output, Paths]:
         """The past is padded on the left and the rest on the right, so no gap counts against a sliding window."""
         tokens = padded(batch.fresh, left=False)
+        self._since_release += tokens.numel()
+        if self._since_release > _RELEASE_EVERY:
+            self._since_release = 0
+            release_memory()
         ends = torch.tensor(list(map(len, batch.fresh)))[:, None]
         places = torch.arange(tokens.shape[1])
         wanted = (places < ends) & (places >= ends - torch.tensor(batch.keep)[:, None])

@@ -21,8 +21,12 @@ class Store:
 
     def __init__(self, slots: int, dtype: torch.dtype | None = None) -> None:
         """With no `dtype`, keys and values keep their own."""
-        self.slots = slots + 1
+        self.first_size = slots + 1
         self.dtype = dtype
+        self.clear()
+
+    def clear(self) -> None:
+        self.slots = self.first_size
         self.used = 1
         self.tables: dict[tuple[int, int], Tensor] = {}
         """By layer, and 0 for keys or 1 for values."""
