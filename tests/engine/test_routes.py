@@ -29,6 +29,7 @@ def assert_is_the_models(model):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_with_no_hook_rows_are_packed_on_transformers_own_model(tmp_path, family):
     model = tlcrack.load(tiny.save_base(tmp_path, family))
+    model.run_with_cache(tiny.TOKENS)
     assert Network(model).route().packs(20)
     with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: x)]):
         route = Network(model).route()

@@ -22,6 +22,7 @@ _TWICE_HELD_BYTES = 2**29
 """Past this size, a packed weight takes the place of the original, which is paged out."""
 _USES_TO_PACK = 3
 """Packing costs about as much as a few passes gain by it."""
+_TOKENS_FOR_A_USE = 256
 
 
 @contextmanager
@@ -70,7 +71,7 @@ class Kernels:
         """`x @ matrix.T`, multiplied in `dtype`."""
         weight = self.copies.get(matrix)
         if weight is None or weight.dtype != dtype:
-            weight = self._prepared(matrix, dtype)
+            weight = self._prepared(matrix, dtype, x.shape[:-1].numel())
         return product(x, weight) if x.dtype == dtype else product(x.to(dtype), weight).to(x.dtype)
 
     def plain(self, matrix: Matrix) -> Tensor:
@@ -79,11 +80,11 @@ class Kernels:
         copy = self.copies.get(matrix, weight)
         return copy.to_dense() if copy.is_mkldnn and self._is_replaced(weight, copy.dtype) else weight
 
-    def _prepared(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    def _prepared(self, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Tensor:
         weight = self.plain(matrix)
         if not (matrix.may_be_copied and self._is_worth_copying(weight, dtype, matrix.is_head)):
             return weight
-        self.uses[matrix] += 1
+        self.uses[matrix] += 1 + tokens // _TOKENS_FOR_A_USE
         if self.uses[matrix] < _USES_TO_PACK and weight.is_cpu:
             return weight
         self.copies[matrix] = packed(weight, dtype)

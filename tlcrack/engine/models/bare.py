@@ -104,7 +104,9 @@ def hooked_layers(watchlist: Watchlist) -> set[int | None]:
 
 
 def _hooks_on(module: nn.Module) -> int:
+    """transformers leaves hooks of its own once it has been asked for attention patterns. They edit nothing."""
     own = vars(module)
-    return (
-        len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + len(own["_backward_hooks"]) + ("forward" in own)
-    )
+    count = len(own["_forward_pre_hooks"]) + len(own["_backward_hooks"]) + ("forward" in own)
+    for hook in own["_forward_hooks"].values():
+        count += getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+    return count

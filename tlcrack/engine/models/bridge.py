@@ -55,9 +55,11 @@ def bridged(hf: Any, name: str, changes: dict[str, Change]) -> tuple[Any, dict[s
         # The bridge no longer runs a fused layer, but its twin does.
         switches[key] = [replace(first, dials=[*first.dials, *whole.dials]), *others]
     for key, pieces_of in parts.items():
+        if only_multiplies(own[key]):
+            adapt(own[key], None, False)
         for part, rows in pieces_of.items():
             adapt(part, None, False, _source(own[key], rows))
-    for module in {*hf.modules(), *roles, *(own[key] for key in parts)}:
+    for module in {*hf.modules(), *roles}:
         if only_multiplies(module):
             adapt(module, None, roles.get(module) == "unembed")
     return model, switches
@@ -94,7 +96,7 @@ def _parts(model: Any, own: dict[str, Any]) -> dict[str, dict[nn.Module, Tensor]
 
 def _source(fused: Any, rows: Tensor) -> Rows | None:
     """Where a part reads its weight, unless the fused layer is of a class that cannot be adapted."""
-    if not (isinstance(fused, Adapted) or only_multiplies(fused)):
+    if not isinstance(fused, Adapted):
         return None
     together = slice(int(rows[0]), int(rows[0]) + len(rows))
     return fused, together if rows.equal(torch.arange(together.start, together.stop)) else rows

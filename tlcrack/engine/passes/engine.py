@@ -136,10 +136,14 @@ class Engine:
     def reduce(self, rows: Sequence[Tokens], keep: Sequence[int], read: Read) -> Tensor:
         """`read` of the logits at each row's last `keep` places, row after row. Few logits are held at once."""
         result = None
+        total = sum(keep)
         for logits, places in self.logits(rows, keep):
             values = read(logits, places)
-            result = values.new_empty(sum(keep), *values.shape[1:]) if result is None else result
-            result.index_copy_(0, places, values)
+            if len(values) == total:
+                result = values
+            else:
+                result = values.new_empty(total, *values.shape[1:]) if result is None else result
+                result.index_copy_(0, places, values)
         self._rest()
         assert result is not None
         return result
@@ -147,7 +151,10 @@ class Engine:
     def logits(
         self, rows: Sequence[Tokens], keep: Sequence[int], evict: bool = True
     ) -> Iterator[tuple[Float[Tensor, "place vocab"], Int[Tensor, " place"]]]:
-        """The logits at each row's last `keep` places with those places' numbers, a piece at a time, in any order."""
+        """The logits at each row's last `keep` places with those places' numbers, a piece at a time.
+
+        The numbers rise within a piece, and the pieces come in any order.
+        """
         size = sizes.logit_rows(self.device)
         numbers = self._numbering(keep)
         passes = self._cache.passes(rows, keep, evict)
@@ -156,10 +163,10 @@ class Engine:
                 indices, output = next(passes, ([], None))
             if output is None:
                 return
-            start = 0
-            for places in numbers(indices).tensor_split(-(-len(output.states) // size)):
+            pieces = -(-len(output.states) // size)
+            for places, own in zip(*(part.tensor_split(pieces) for part in numbers(indices).sort())):
                 with self._set_up():
-                    logits = output.logits(slice(start, start := start + len(places)))
+                    logits = output.logits(own)
                 yield logits, places
 
     def generate(self, prompts: Sequence[Tokens], steps: int, stops: Tokens, choose: Choose = greedy) -> list[Tokens]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -35,7 +35,7 @@ class Output:
     states: Float[Tensor, "wanted width"]
     head: Callable[[Tensor], Tensor]
 
-    def logits(self, places: slice = slice(None)) -> Float[Tensor, "place vocab"]:
+    def logits(self, places: Int[Tensor, " place"] | slice = slice(None)) -> Float[Tensor, "place vocab"]:
         return self.head(self.states[places])
 
 

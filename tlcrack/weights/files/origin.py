@@ -18,7 +18,7 @@ from tlcrack.weights.files.locate import AdapterFiles
 
 USE_BASE = "name the full-precision base with --base"
 _CARD = "README.md"
-_QUANTISED = re.compile(r"[-_.](\d-?bit|gptq|awq|gguf|fp8|int[48]|nf4)\b", re.IGNORECASE)
+_QUANTISED = re.compile(r"[-_.](\d-?bit|gptq|awq|gguf)\b", re.IGNORECASE)
 _CHAT = re.compile(r"[-_.](instruct|chat|it)\b", re.IGNORECASE)
 _MOST_COPIES = 3
 """A copy may name another copy as its base."""
@@ -76,7 +76,8 @@ def is_quantised(folder: Path) -> bool:
 def stamp_of(model: Source) -> str:
     """Changes with a whole model: its commit on the Hub, or its files' sizes and times. They are too large to hash."""
     if isinstance(model, Path):
-        return str([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(model.glob("*.*"))])
+        files = filter(Path.exists, sorted(model.glob("*.*")))
+        return str([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     with suppress(TlcrackError):
         config = str(PurePosixPath(model.subfolder, "config.json"))
         return replace(model, subfolder="").fetch([config], nested=True).name
