@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tlcrack
 from tlcrack import AdapterWarning, TlcrackError
+from tlcrack.engine.models.lens import builds_bridges
 
 pytestmark = pytest.mark.filterwarnings("ignore::tlcrack.AdapterWarning")
 KINDS = {
@@ -58,6 +59,12 @@ def test_added_tokens_load_with_or_without_the_tables(tmp_path, kind, saves_tabl
     reference.save_pretrained(tmp_path / "adapter", save_embedding_layers=saves_tables)
     longer_tokenizer(tmp_path / "adapter", "<a>", "<b>")
     assert_loads(tmp_path / "adapter", base, reference)
+
+
+@pytest.mark.skipif(not builds_bridges(), reason="3.9 loads no family whose head has a bias")
+def test_a_heads_bias_grows_with_it(tmp_path):
+    base = tiny.save_base(tmp_path / "base", "phi")
+    assert_loads(tmp_path / "adapter", base, tiny.save_adapter(tmp_path / "adapter", base, resize(259)))
 
 
 def test_a_padded_table_may_shrink_to_its_tokenizer(tmp_path):

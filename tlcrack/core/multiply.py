@@ -40,6 +40,12 @@ def product(x: Float[Tensor, "*batch d_in"], matrix: Float[Tensor, "d_out d_in"]
     return torch.cat([linear(x, piece.to(x.dtype)) for piece in matrix.split(max(1, _PIECE // matrix.shape[1]))], -1)
 
 
+def mean_row(table: Tensor) -> Tensor:
+    """In float32, with no copy of the table in that type."""
+    pieces = table.split(max(1, _PIECE // table[0].numel()))
+    return torch.stack([piece.float().sum(0) for piece in pieces]).sum(0) / len(table)
+
+
 def can_pack(matrix: Tensor, dtype: torch.dtype) -> bool:
     return min(matrix.shape) >= _LEAST_SIDE and _has_onednn(matrix.device, dtype)
 

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tlcrack.core.multiply import packed, product
+from tlcrack.core.multiply import mean_row, packed, product
 from tlcrack.engine.layers.adapted import Adapted
 from tlcrack.engine.layers.kernels import Kernels, active_kernels
 
@@ -54,7 +54,7 @@ class Head:
 
 def _centred(weight: Float[Tensor, "vocab d_model"]) -> tuple[Tensor, Tensor]:
     """The mean row, and the rest in bfloat16. What all logits share would take up that type's few digits."""
-    mean = torch.stack([rows.float().sum(0) for rows in weight.split(_ROWS)]).sum(0) / len(weight)
+    mean = mean_row(weight)
     centred = torch.empty_like(weight, dtype=torch.bfloat16)
     for rows, into in zip(weight.split(_ROWS), centred.split(_ROWS)):
         into.copy_(rows - mean)

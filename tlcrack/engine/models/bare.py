@@ -99,7 +99,8 @@ def hooked_layers(watchlist: Watchlist) -> set[int | None]:
     return {
         layer
         for module, hooks, layer, is_shared in watchlist
-        if _hooks_on(module) != hooks and (not is_shared or _hooks_on(module) - ("forward" in vars(module)) > hooks)
+        # A patch on a module that both have acts in the twin too.
+        if _hooks_on(module) - (is_shared and "forward" in vars(module)) > hooks
     }
 
 

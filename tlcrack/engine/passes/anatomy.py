@@ -15,6 +15,7 @@ from tlcrack.engine.models.registry import adapter_strength
 from tlcrack.engine.passes.network import Network, device_of
 from tlcrack.engine.passes.plans import in_rows
 from tlcrack.hooks import check_name
+from tlcrack.weights.readings.spaces import folding
 
 
 @torch.no_grad()
@@ -22,7 +23,8 @@ def watch(model: Model, tokens: Int[Tensor, "batch pos"], watchers: Mapping[str,
     """Show each watcher its activation as it is made, so that none need be kept. Skips the logits."""
     hooks = [(name, lambda activation, hook, see=see: see(activation)) for name, see in watchers.items()]
     tokens = tokens.cpu()
-    plan = in_rows(tokens[:, :0], tokens, torch.arange(tokens.numel()).view_as(tokens) == 0, first=1)
+    only_one = torch.arange(tokens.numel()).view_as(tokens) == 0
+    plan = in_rows(tokens[:, :0], tokens, only_one, first=1)
     network = Network(model)
     with exclusive(model), model.hooks(fwd_hooks=hooks):
         network.run(network.route(), plan, whole=any("unembed" in name for name in watchers))
@@ -81,9 +83,5 @@ def embedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
 @torch.no_grad()
 def unembedding_table(model: Model) -> Float[Tensor, "vocab d_model"]:
     """For each token, the direction of the residual stream that raises its logit: a new float32 tensor."""
-    device = device_of(model)
-    # Passing basis vectors through the final norm gives its gain and centring, however the family stores them.
-    basis = torch.eye(model.cfg.d_model, device=device, dtype=model.cfg.dtype)[None]
-    norm = (model.ln_final(basis) - model.ln_final(-basis))[0].float()
-    table = model.W_U.T.float() * norm.diagonal()
-    return table.sub_(table.mean(1, keepdim=True)) if norm[0, 1] else table
+    basis = torch.eye(model.cfg.d_model, device=device_of(model), dtype=model.cfg.dtype)[None]
+    return folding(model.ln_final, basis)(model.W_U.T.float())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.multiply import mean_row
 from tlcrack.weights.deltas.modules import oriented
 from tlcrack.weights.files.checkpoint import Checkpoint
 from tlcrack.weights.files.hub import Source
@@ -117,9 +118,11 @@ class Weights:
     def tensor(self, name: str) -> Tensor:
         """A parameter, as its module stores it. A token that a fine-tune adds is the base's average token."""
         tensor = self.published(name)
-        if name not in self.by_token or len(tensor) >= self.size:
-            return tensor[: self.size] if name in self.by_token else tensor
-        mean = sum(part.sum(0, dtype=torch.float32) for part in tensor.split(4096)) / torch.tensor(len(tensor))
+        if name not in self.by_token:
+            return tensor
+        if len(tensor) >= self.size:
+            return tensor[: self.size]
+        mean = mean_row(tensor)
         return torch.cat([tensor, mean.to(tensor.dtype).expand(self.size - len(tensor), *mean.shape)])
 
     def matrix(self, module: str) -> Tensor:

@@ -58,14 +58,18 @@ class Spaces:
         return norm.to(self.device)
 
     def _gain(self) -> Through:
-        # Passing a basis through the final norm gives its gain and centring, however the family stores them.
-        norm = self._norm(_FINAL_NORM, None)
         basis = torch.eye(self.base.shapes[self.base.tables[1]][1], device=self.device)
-        matrix = norm(basis) - norm(-basis)
-        gain = matrix.diagonal().clone()
-        if matrix[0, 1]:
-            return lambda rows: rows * gain - (rows @ gain)[:, None] / len(gain)
-        return gain.mul
+        return folding(self._norm(_FINAL_NORM, None), basis)
+
+
+def folding(norm: Through, basis: Tensor) -> Through:
+    """Folds a final norm into rows of the head. `basis` is the identity, in the shape and type that the norm takes."""
+    # Passing a basis through the norm gives its gain and centring, however the family stores them.
+    matrix = (norm(basis) - norm(-basis)).flatten(0, -2).float()
+    gain = matrix.diagonal().clone()
+    if matrix[0, 1]:
+        return lambda rows: (rows * gain).sub_((rows @ gain)[:, None] / len(gain))
+    return gain.mul
 
 
 def _unchanged(rows: Tensor) -> Tensor:
