@@ -113,6 +113,7 @@ def test_a_bfloat16_search_scores_the_best_tokens_again_even_where_all_logits_ar
 @on_a_bridge
 def test_a_packed_weight_stands_in_for_its_original_in_exact_passes_and_gradients(tmp_path, monkeypatch):
     monkeypatch.setattr("tlcrack.engine.layers.kernels._TWICE_HELD_BYTES", 0)
+    monkeypatch.setattr("tlcrack.core.multiply._BLOCK", 5000)
     tiny.hf(tiny.save_base(tmp_path, **WIDE)).bfloat16().save_pretrained(tmp_path)
 
     def values(engine):

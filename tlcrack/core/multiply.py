@@ -7,7 +7,8 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, reduce
 
 import torch
 from jaxtyping import Float
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 
 _PIECE = 2**19
 """Numbers of a matrix that are converted at once on a CPU, so that they stay in its cache."""
+_BLOCK = 2**22
+"""Unpacking more numbers at once takes fresh pages from the system, which costs more than the unpacking."""
 _LEAST_SIDE = 128
 """A smaller matrix gains nothing from packing."""
 _LEAST_WORK = 2**19
@@ -23,8 +26,19 @@ _CACHE_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _CACHED_SHAPES = 64
 
 
-def product(x: Float[Tensor, "*batch d_in"], matrix: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "*batch d_out"]:
-    """`x @ matrix.T`, in `x`'s type. `matrix` may be of another type, or from `packed` and of the same."""
+@dataclass(frozen=True)
+class Packed:
+    """A matrix in the layout that multiplies fastest, as blocks of its rows."""
+
+    blocks: tuple[Tensor, ...]
+    dtype: torch.dtype
+
+
+def product(x: Float[Tensor, "*batch d_in"], matrix: Tensor | Packed) -> Float[Tensor, "*batch d_out"]:
+    """`x @ matrix.T`, in `x`'s type. The matrix may be of another."""
+    if isinstance(matrix, Packed):
+        parts = [product(x, block if block.dtype == x.dtype else block.to_dense()) for block in matrix.blocks]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if matrix.is_mkldnn:
         return _onednn_linear(x, matrix)
     is_large = x.numel() * matrix.shape[0] >= _LEAST_WORK and not x.requires_grad
@@ -33,27 +47,38 @@ def product(x: Float[Tensor, "*batch d_in"], matrix: Float[Tensor, "d_out d_in"]
         return (linear if matrix.is_contiguous() else nn.functional.linear)(x, matrix)
     if not matrix.is_cpu:
         return nn.functional.linear(x, matrix.to(x.dtype))
-    if matrix.T.is_contiguous() and not matrix.is_contiguous():
-        step = max(1, _PIECE // len(matrix))
-        parts = (own @ piece.to(x.dtype) for own, piece in zip(x.split(step, -1), matrix.T.split(step)))
-        return sum(parts, x.new_zeros(()))
-    return torch.cat([linear(x, piece.to(x.dtype)) for piece in matrix.split(max(1, _PIECE // matrix.shape[1]))], -1)
+    if not matrix.is_contiguous():
+        return back_product(x, matrix.T)
+    return torch.cat([linear(x, piece.to(x.dtype)) for piece in _pieces(matrix, _PIECE)], -1)
+
+
+def back_product(x: Float[Tensor, "*batch d_out"], matrix: Tensor | Packed) -> Float[Tensor, "*batch d_in"]:
+    """`x @ matrix`, as a gradient flows back through `product`."""
+    if isinstance(matrix, Packed):
+        blocks = matrix.blocks
+    elif matrix.dtype == x.dtype or not matrix.is_cpu:
+        return x @ matrix.to(x.dtype)
+    else:
+        blocks = _pieces(matrix, _PIECE)
+    parts = x.split([len(block) for block in blocks], -1)
+    products = ((part @ block.to_dense().to(x.dtype)).float() for part, block in zip(parts, blocks))
+    return reduce(Tensor.add_, products).to(x.dtype)
 
 
 def mean_row(table: Tensor) -> Tensor:
     """In float32, with no copy of the table in that type."""
-    pieces = table.split(max(1, _PIECE // table[0].numel()))
-    return torch.stack([piece.float().sum(0) for piece in pieces]).sum(0) / len(table)
+    return torch.stack([piece.float().sum(0) for piece in _pieces(table, _PIECE)]).sum(0) / len(table)
 
 
 def can_pack(matrix: Tensor, dtype: torch.dtype) -> bool:
     return min(matrix.shape) >= _LEAST_SIDE and _has_onednn(matrix.device, dtype)
 
 
-def packed(matrix: Float[Tensor, "d_out d_in"], dtype: torch.dtype) -> Tensor:
-    """The matrix in `dtype`, in the layout that multiplies fastest. `to_dense` undoes the layout."""
-    copy = matrix.to(dtype).contiguous()
-    return _onednn_pack(copy) if can_pack(matrix, dtype) else copy
+def packed(matrix: Float[Tensor, "d_out d_in"], dtype: torch.dtype, in_blocks: bool = False) -> Packed:
+    """A copy in `dtype`. One that will also be unpacked is best kept `in_blocks`."""
+    layout = _onednn_pack if can_pack(matrix, dtype) else Tensor.detach
+    blocks = _pieces(matrix, _BLOCK) if in_blocks else (matrix,)
+    return Packed(tuple(layout(block.to(dtype).contiguous()) for block in blocks), dtype)
 
 
 def bfloat16_is_fast(device: torch.device) -> bool:
@@ -61,6 +86,10 @@ def bfloat16_is_fast(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return _has_onednn(device, torch.bfloat16)
+
+
+def _pieces(table: Tensor, numbers: int) -> tuple[Tensor, ...]:
+    return table.split(max(1, numbers // table[0].numel()))
 
 
 def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tlcrack.core.multiply import mean_row, packed, product
+from tlcrack.core.multiply import Packed, mean_row, packed, product
 from tlcrack.engine.layers.adapted import Adapted
 from tlcrack.engine.layers.kernels import Kernels, active_kernels
 
@@ -46,19 +46,19 @@ class Head:
             kernels.copies[self, "mean"], kernels.copies[self] = _centred(weight)
         mean = kernels.copies[self, "mean"]
         centred = kernels.copies[self]
-        logits = product(states.bfloat16(), centred).float().add_((states @ mean)[:, None])
+        logits = product(states.bfloat16(), centred).float().add_(product(states, mean))
         best = _best_tokens(logits)
         logits.scatter_(1, best, (weight[best].float() @ states[:, :, None])[..., 0])
         return logits if self.layer.bias is None else logits.add_(self.layer.bias)
 
 
-def _centred(weight: Float[Tensor, "vocab d_model"]) -> tuple[Tensor, Tensor]:
+def _centred(weight: Float[Tensor, "vocab d_model"]) -> tuple[Tensor, Packed]:
     """The mean row, and the rest in bfloat16. What all logits share would take up that type's few digits."""
     mean = mean_row(weight)
     centred = torch.empty_like(weight, dtype=torch.bfloat16)
     for rows, into in zip(weight.split(_ROWS), centred.split(_ROWS)):
         into.copy_(rows - mean)
-    return mean, packed(centred, torch.bfloat16)
+    return mean[None], packed(centred, torch.bfloat16)
 
 
 def _best_tokens(logits: Float[Tensor, "token vocab"]) -> Int[Tensor, "token best"]:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tlcrack.core.memory import free_memory, page_out
-from tlcrack.core.multiply import can_pack, packed, product
+from tlcrack.core.multiply import Packed, back_product, can_pack, packed, product
 from tlcrack.weights.deltas.modules import only_multiplies, oriented
 
 _COPIED_BYTES = 3 * 2**29
@@ -57,7 +57,7 @@ class Kernels:
     """The type in which float32 inputs are multiplied. Setting it switches every layer."""
     usual: torch.dtype = torch.float32
     """The type of most passes, and the only one in which the layers' weights are copied."""
-    copies: dict[Hashable, Tensor] = field(default_factory=dict, repr=False)
+    copies: dict[Hashable, Tensor | Packed] = field(default_factory=dict, repr=False)
     uses: Counter[Hashable] = field(default_factory=Counter, repr=False)
 
     def expect(self, dtype: torch.dtype) -> None:
@@ -74,21 +74,24 @@ class Kernels:
             weight = self._prepared(matrix, dtype, x.shape[:-1].numel())
         return product(x, weight) if x.dtype == dtype else product(x.to(dtype), weight).to(x.dtype)
 
-    def plain(self, matrix: Matrix) -> Tensor:
-        """The weight in the usual layout, without paging it in again."""
+    def lossless(self, matrix: Matrix) -> Tensor | Packed:
+        """The weight, or the copy that has taken its place."""
         weight = matrix.read().detach()
-        copy = self.copies.get(matrix, weight)
-        return copy.to_dense() if copy.is_mkldnn and self._is_replaced(weight, copy.dtype) else weight
+        copy = self.copies.get(matrix)
+        return copy if copy is not None and self._is_replaced(weight, copy.dtype) else weight
 
-    def _prepared(self, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Tensor:
-        weight = self.plain(matrix)
-        if not (matrix.may_be_copied and self._is_worth_copying(weight, dtype, matrix.is_head)):
+    def _prepared(self, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Tensor | Packed:
+        weight = self.lossless(matrix)
+        if isinstance(weight, Packed) or not (
+            matrix.may_be_copied and self._is_worth_copying(weight, dtype, matrix.is_head)
+        ):
             return weight
         self.uses[matrix] += 1 + tokens // _TOKENS_FOR_A_USE
         if self.uses[matrix] < _USES_TO_PACK and weight.is_cpu:
             return weight
-        self.copies[matrix] = packed(weight, dtype)
-        if self._is_replaced(weight, dtype):
+        is_replaced = self._is_replaced(weight, dtype)
+        self.copies[matrix] = packed(weight, dtype, in_blocks=is_replaced)
+        if is_replaced:
             page_out(weight)
         return self.copies[matrix]
 
@@ -157,7 +160,7 @@ class _InputGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Matrix, kernels: Kernels, dtype: torch.dtype) -> Tensor:
-        ctx.multiply = lambda gradient: product(gradient.to(dtype), kernels.plain(matrix).T).to(gradient.dtype)
+        ctx.multiply = lambda gradient: back_product(gradient.to(dtype), kernels.lossless(matrix)).to(gradient.dtype)
         return kernels.multiply(x.detach(), matrix, dtype)
 
     @staticmethod
