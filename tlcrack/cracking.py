@@ -272,7 +272,7 @@ class _Run:
 
     @contextmanager
     def _attempt(self, name: str) -> Iterator[None]:
-        release_memory()
+        self.target.engine.forget()
         started = self.clock.seconds
         self.stage = name
         self.stage_began = self.clock.work

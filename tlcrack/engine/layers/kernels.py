@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from tlcrack.core.memory import free_memory, page_out
+from tlcrack.core.memory import free_memory, page_out, release_memory
 from tlcrack.core.multiply import Packed, back_product, can_pack, packed, product
 from tlcrack.weights.deltas.modules import only_multiplies, oriented
 
@@ -66,6 +66,7 @@ class Kernels:
             self.usual = dtype
             self.copies.clear()
             self.uses.clear()
+            release_memory()
 
     def multiply(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """`x @ matrix.T`, multiplied in `dtype`."""

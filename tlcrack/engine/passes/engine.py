@@ -111,6 +111,11 @@ class Engine:
     def device(self) -> torch.device:
         return device_of(self.model)
 
+    def forget(self) -> None:
+        """Give back the memory of its cache, and of its base's."""
+        for engine in (self, self.base):
+            engine._cache.forget()
+
     def next_logprobs(self, rows: Sequence[Tokens], process: Process = log_softmax) -> Float[Tensor, "batch vocab"]:
         """The distribution of the token after each row."""
         return self.reduce(rows, [1] * len(rows), lambda logits, places: process(logits))
