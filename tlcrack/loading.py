@@ -169,7 +169,9 @@ class Loader:
         raw = json.loads(json.dumps(wrapped.peft_config[active[0]].to_dict(), default=sorted))
         config = parse_config(raw, "the PeftModel's config")
         tensors = get_peft_model_state_dict(wrapped, adapter_name=active[0], save_embedding_layers=False)
-        tensors = check_weights({name: tensor.detach().cpu() for name, tensor in tensors.items()}, "the PeftModel")
+        tensors = check_weights(
+            {name: tensor.detach().to(CPU, copy=True) for name, tensor in tensors.items()}, "the PeftModel"
+        )
         adapter = sort_tensors(config, tensors)
         origin = wrapped.get_base_model().name_or_path
         changed_in_place = config.rewrites_base or config.bias != "none" or getattr(wrapped, "is_quantized", False)

@@ -68,6 +68,15 @@ def test_a_base_is_worked_out_once_and_again_when_it_changes(wordy, tmp_path, mo
         assert "division" in tlcrack.triage(wordy / "writer", base=base)[0].error
 
 
+def test_an_edit_to_a_loaded_model_does_not_reach_the_cache(wordy, tmp_path):
+    base = shutil.copytree(wordy / "base", tmp_path / "base")
+    model = tlcrack.load(wordy / "writer", base=base)
+    model.W_E.data.normal_(generator=torch.Generator().manual_seed(0))
+    tlcrack.inspect(model)
+    edited, unedited = (tlcrack.inspect(wordy / "writer", base=own) for own in (base, wordy / "base"))
+    assert edited.read == unedited.read
+
+
 def test_a_broken_or_unwritable_cache_changes_nothing(wordy, assets, tmp_path, monkeypatch):
     first = tlcrack.triage(wordy / "writer", base=wordy / "base")
     for file in assets.rglob("*.safetensors"):

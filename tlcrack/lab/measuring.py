@@ -152,10 +152,7 @@ class _Job:
         self.tokens = padded(prompts).to(device_of(model))
         self.tree = Tree(model, max(_PASS_TOKENS, self.tokens.numel()))
         with self.tree.scratch(), self.tree.recording() as self.outputs:
-            logits = self.tree.read(None, self.tokens, torch.ones_like(self.tokens, dtype=torch.bool), row=rows)[
-                0
-            ].logits()
-        self.unedited = logits.unflatten(0, self.tokens.shape)
+            self.unedited, _ = self.tree.extend(None, self.tokens, keep=self.tokens.shape[1], row=rows)
         self.baseline, self.wanted = self._score(self.unedited.clone())
         self.wanted[:, -1] = True
         self.logits = torch.zeros_like(self.unedited)

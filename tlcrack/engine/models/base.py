@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.memory import CPU, check_memory, page_out
 from tlcrack.engine.models.sizes import working_bytes
-from tlcrack.weights.deltas.base import Weights, published_stamp
+from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.deltas.changes import Change
 from tlcrack.weights.deltas.modules import only_multiplies
 from tlcrack.weights.deltas.wholes import are_equal
@@ -37,11 +37,10 @@ class Base:
     folder: Path | None
     model: Any
     tokenizer: Any
-    stamp: str | None = None
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights.of_model(self.name, self.model, self.stamp)
+        return Weights.of_model(self.name, self.model)
 
     def working_copy(self, weights: Weights, changes: dict[str, Change] | None = None) -> Any:
         """A second model over the same memory. Replace a parameter of it; never write into one.
@@ -110,8 +109,7 @@ def load_base(source: Source, *, dtype: torch.dtype | None = None, device: torch
             tensor.data = mapped.to(own)
             page_out(mapped)
     model.config.dtype = torch.float32
-    stamp = published_stamp(source) + f" in {dtype}" * (dtype != published)
-    return Base(name, folder, model.eval(), read_tokenizer(folder, config), stamp)
+    return Base(name, folder, model.eval(), read_tokenizer(folder, config))
 
 
 def audit_bytes(model: Any, dtype: torch.dtype) -> int:

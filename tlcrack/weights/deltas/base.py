@@ -54,11 +54,13 @@ class Weights:
                 raise TlcrackError(f"{key} of {name} is {list(tensor.shape)}, and its config calls for another shape")
             return tensor
 
-        return cls(name, empty, read, published_stamp(source))
+        place = source.resolve() if isinstance(source, Path) else source
+        return cls(name, empty, read, f"{place} {stamp_of(source)}")
 
     @classmethod
-    def of_model(cls, name: str, model: Any, stamp: str | None = None) -> "Weights":
-        return cls(name, model, lambda own: model.get_parameter(own).data, stamp)
+    def of_model(cls, name: str, model: Any) -> "Weights":
+        """With no stamp: its caller can edit a loaded model, and that must not reach the cache on disk."""
+        return cls(name, model, lambda own: model.get_parameter(own).data)
 
     @property
     def config(self) -> Any:
@@ -128,10 +130,6 @@ class Weights:
     def matrix(self, module: str) -> Tensor:
         """A module's weight, as `(out, in)` if it is a linear layer."""
         return oriented(self.modules[module], self.tensor(f"{module}.weight"))
-
-
-def published_stamp(source: Source) -> str:
-    return f"{source.resolve() if isinstance(source, Path) else source} {stamp_of(source)}"
 
 
 def bare_name(name: str, model: Any) -> tuple[str, ...]:
