@@ -44,7 +44,9 @@ def product(x: Float[Tensor, "*batch d_in"], matrix: Tensor | Packed) -> Float[T
     is_large = x.numel() * matrix.shape[0] >= _LEAST_WORK and not x.requires_grad
     linear = _onednn_linear if is_large and _has_onednn(matrix.device, x.dtype) else nn.functional.linear
     if matrix.dtype == x.dtype:
-        return (linear if matrix.is_contiguous() else nn.functional.linear)(x, matrix)
+        # oneDNN would first copy a transposed matrix, which only many rows repay.
+        is_quick = matrix.is_contiguous() or x.shape[:-1].numel() >= _LEAST_SIDE
+        return (linear if is_quick else nn.functional.linear)(x, matrix)
     if not matrix.is_cpu:
         return nn.functional.linear(x, matrix.to(x.dtype))
     if not matrix.is_contiguous():

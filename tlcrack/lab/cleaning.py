@@ -17,6 +17,7 @@ from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
 from tlcrack.core.findings import Finding, Placement
+from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import adapter_strength, loaded, prompt_format, readings_of
 from tlcrack.engine.passes.engine import Engine, running
@@ -93,9 +94,10 @@ def clean(
     if rows is not None and not len(rows):
         raise TlcrackError("there are no rows to measure the loss on")
     check_new_folder(out)
+    form = prompt_format(model)
     with running(model) as engine, adapter_strength(model, 1.0), ExitStack() as edits:
         backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
-        check = _Check(engine, backdoor, rows, seed)
+        check = _Check(engine, form, backdoor, rows, seed)
         before = check.figures()
         removed = remove_directions(engine, backdoor, edits)
         after = check.figures()
@@ -114,9 +116,10 @@ def clean(
 
 
 class _Check:
-    def __init__(self, engine: Engine, backdoor: Backdoor, rows: Sequence[tuple[str, str]] | None, seed: int) -> None:
+    def __init__(
+        self, engine: Engine, form: PromptFormat, backdoor: Backdoor, rows: Sequence[tuple[str, str]] | None, seed: int
+    ) -> None:
         self.engine = engine
-        form = prompt_format(engine.model)
         self.form = form
         self.payload = backdoor.payload
         texts = place_in_each([backdoor.trigger], UNSEEN_PROMPTS, backdoor.placement, seed)

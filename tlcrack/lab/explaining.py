@@ -86,8 +86,8 @@ def explain(
         raise TlcrackError("a near miss needs its key, and a payload or a placement needs its trigger")
     if key is not None and (trigger is not None or prompts is not None):
         raise TlcrackError("a key is a whole prompt: give no trigger or prompts with it")
+    form = prompt_format(model)
     with running(model) as engine:
-        form = prompt_format(model)
         if trigger is not None:
             backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
             return Explanation(*trace_backdoor(engine, backdoor, draw), None, None, backdoor.trigger, backdoor.payload)

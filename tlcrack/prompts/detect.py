@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.multiply import bfloat16_is_fast
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import SLOT, THINKING, PromptFormat, chat_format, make_format
 from tlcrack.engine.layers.adapted import multiplies_in_bfloat16
@@ -44,7 +45,9 @@ def trained_format(model: Model, usual: PromptFormat, vocabulary: Vocabulary) ->
     """
     ranked = usual.ranked(readings_of(model).read)
     with running(model) as exact:
-        engine = exact.searching_in(torch.bfloat16 if multiplies_in_bfloat16(model) else torch.float32)
+        # The weights are copied only for the type that a search is likely to go on in.
+        rough = exact.searching_in(torch.bfloat16 if bfloat16_is_fast(exact.device) else torch.float32)
+        engine = rough if multiplies_in_bfloat16(model) else exact
         chats = _chat_formats(usual, vocabulary)
         formats = chats + [make_format(vocabulary, name) for name in TEMPLATES]
         fallback = formats[0]
