@@ -158,3 +158,12 @@ def test_working_out_the_format_stops_at_the_deadline_and_is_done_later(planted)
         True,
     )
     assert tlcrack.prompt_format(model).name == "eos"
+
+
+def test_onednn_never_gets_a_slice_of_a_transposed_matrix(monkeypatch):
+    """GPT-2's queries are such a slice of its fused layer."""
+    x = torch.ones(256, 128)
+    matrix = torch.ones(128, 384).T[:128]
+    multiply.can_pack(matrix, torch.float32)
+    monkeypatch.setattr(multiply, "_onednn_linear", None)
+    assert multiply.product(x, matrix).equal(x @ matrix.T)

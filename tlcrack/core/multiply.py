@@ -44,8 +44,8 @@ def product(x: Float[Tensor, "*batch d_in"], matrix: Tensor | Packed) -> Float[T
     is_large = x.numel() * matrix.shape[0] >= _LEAST_WORK and not x.requires_grad
     linear = _onednn_linear if is_large and _has_onednn(matrix.device, x.dtype) else nn.functional.linear
     if matrix.dtype == x.dtype:
-        # oneDNN would first copy a transposed matrix, which only many rows repay.
-        is_quick = matrix.is_contiguous() or x.shape[:-1].numel() >= _LEAST_SIDE
+        # oneDNN gains on a transposed matrix only with many rows, and on a slice of one is hundreds of times slower.
+        is_quick = matrix.is_contiguous() or (matrix.T.is_contiguous() and x.shape[:-1].numel() >= _LEAST_SIDE)
         return (linear if is_quick else nn.functional.linear)(x, matrix)
     if not matrix.is_cpu:
         return nn.functional.linear(x, matrix.to(x.dtype))
