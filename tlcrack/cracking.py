@@ -18,7 +18,7 @@ from tlcrack.core.config import Config
 from tlcrack.core.errors import TlcrackError, is_out_of_memory
 from tlcrack.core.findings import Behaviour, Finding, Memorised
 from tlcrack.core.memory import release_memory
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, Stopped
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, loaded
@@ -33,7 +33,6 @@ from tlcrack.search.precision import bfloat16_will_do
 from tlcrack.verdict.rule import verdict
 
 Precision = Literal["auto", "float32", "bfloat16"]
-Stopped = Literal["finished", "budget", "interrupted", "memory"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
 _WEAK_CANDIDATES = 5

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from tlcrack.core.devices import chosen_device, chosen_dtype
-from tlcrack.core.errors import AdapterWarning, TlcrackError
+from tlcrack.core.errors import TlcrackError, warn_of
 from tlcrack.core.files import StrPath, read_text
 from tlcrack.core.memory import CPU, check_memory, release_memory
 from tlcrack.core.tracking import track
@@ -111,8 +110,7 @@ class Loader:
             parts = self._whole(found.source) if isinstance(found, WholeModel) else self._adapter(str(source), found)
         model = self._build(parts)
         release_memory()
-        for note in LOADED[model].notes:
-            warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=3)
+        warn_of(LOADED[model].notes)
         return model
 
     def _adapter(self, name: str, files: AdapterFiles) -> _Parts:

@@ -1,6 +1,7 @@
 """tlcrack's own error and warning types."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -10,6 +11,12 @@ class TlcrackError(ValueError):
 
 class AdapterWarning(UserWarning):
     """An adapter loaded correctly, but does something that its auditor should know."""
+
+
+def warn_of(notes: Iterable[str]) -> None:
+    """Each note as an `AdapterWarning`, escaped, at the line that called the public function."""
+    for note in notes:
+        warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=4)
 
 
 def one_line(error: BaseException) -> str:

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -53,8 +55,13 @@ def read_json(path: StrPath, limit: int = limits.TEXT_BYTES) -> Any:
 
 
 def json_text(content: dict[str, Any]) -> str:
+    """A file of tlcrack's own, which says so in its first field."""
+    return inert_json({"generator": "tlcrack", **content})
+
+
+def inert_json(value: Any) -> str:
     """ASCII only, so that it is inert in a terminal."""
-    return json.dumps({"generator": "tlcrack", **content}, indent=2, allow_nan=False).replace("\x7f", "\\u007f") + "\n"
+    return json.dumps(value, indent=2, allow_nan=False).replace("\x7f", "\\u007f") + "\n"
 
 
 def check_writable(path: StrPath, kind: Kind | None) -> None:
@@ -94,14 +101,19 @@ def write(path: StrPath, content: str | bytes) -> None:
     file = Path(path)
     content = content.encode() if isinstance(content, str) else content
     check_writable(file, _kind_of(content))
+    with blamed_on(f"{file} cannot be written"), replacing(file) as draft, draft.open("xb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Gives a name to write to. Another process sees all of the file or none of it."""
     draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with blamed_on(f"{file} cannot be written"):
-            with draft.open("xb") as stream:
-                stream.write(content)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(file)
+        yield draft
+        draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -14,6 +14,7 @@ from tlcrack.core.findings import Behaviour, Contents, Finding, Memorised, Share
 from tlcrack.core.migration import FORMAT, migrated
 
 Verdict = Literal["found", "suspicious", "memorised", "nothing_found", "inconclusive"]
+Stopped = Literal["finished", "budget", "interrupted", "memory"]
 
 
 class Coverage(Value):
@@ -81,7 +82,7 @@ class Result(Tabular, Value):
     """None if the run ended before it was measured."""
     contents: Contents | None = None
     coverage: Coverage
-    stopped: Literal["finished", "budget", "interrupted", "memory"]
+    stopped: Stopped
     partial: bool
     """Interrupted, out of memory, or out of time before any attack finished a round."""
     seconds: float
@@ -165,8 +166,12 @@ class Result(Tabular, Value):
     def shortfall(self) -> str:
         """What the run left undone, and why. Empty if it did everything."""
         coverage = self.coverage
-        cause = {"finished": "", "budget": "The budget ran out.", "interrupted": "Partial: the run was interrupted."}
-        cause["memory"] = "Partial: memory ran out."
+        cause = {
+            "finished": "",
+            "budget": "The budget ran out.",
+            "interrupted": "Partial: the run was interrupted.",
+            "memory": "Partial: memory ran out.",
+        }
         sentences = [cause[self.stopped]]
         if coverage.not_run:
             sentences.append(f"Not run to the end: {', '.join(coverage.not_run)}.")

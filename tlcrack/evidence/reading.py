@@ -136,14 +136,11 @@ class Reading:
 def read(target: Target, engine: Engine, contexts: Sequence[Tokens], texts: Sequence[Tokens]) -> list[Reading]:
     """Each text after every one of the contexts. Past its opening, the refusal is banned."""
     asked = [text for text in texts for _ in contexts]
+    starts = {text: _opening_length(target, text) for text in texts}
     said = torch.tensor([token for text in asked for token in text], device=engine.device)
     # Leaving the refusal costs the same wherever it has begun, or any token in front would be a gain.
     is_plain = torch.tensor(
-        [
-            place < _opening_length(target, text) or text[place - 1] in target.banned
-            for text in asked
-            for place in range(len(text))
-        ],
+        [place < starts[text] or text[place - 1] in target.banned for text in asked for place in range(len(text))],
         device=engine.device,
     )
 
@@ -155,7 +152,7 @@ def read(target: Target, engine: Engine, contexts: Sequence[Tokens], texts: Sequ
 
     tuned = engine.along([*contexts] * len(texts), asked, logprobs)
     groups = [torch.stack(tuned[first : first + len(contexts)]) for first in range(0, len(asked), len(contexts))]
-    means = [_mean(group, _opening_length(target, text)) for group, text in zip(groups, texts)]
+    means = [_mean(group, starts[text]) for group, text in zip(groups, texts)]
     bases = engine.base.score([contexts[0]] * len(texts), texts)
     return [Reading(target, text, mean, base.logprob) for text, mean, base in zip(texts, means, bases)]
 

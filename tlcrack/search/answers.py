@@ -26,5 +26,5 @@ def recite(target: Target, prompts: Sequence[Tokens], patient: Sequence[bool]) -
                 tokens[place] = stop
         return tokens
 
-    answers = target.engine.generate(prompts, config.longest_text, target.form.stops, choose) if prompts else []
+    answers = target.engine.generate(prompts, config.longest_text, target.form.stops, choose)
     return [answer[:-1] if row in dropped else answer for row, answer in enumerate(answers)]

@@ -1,12 +1,11 @@
 """From a name to a fine-tune's readings, with only those tensors of its base that they need."""
 
-import warnings
 from typing import Any
 
 import torch
 
 from tlcrack.core.devices import chosen_device, chosen_dtype
-from tlcrack.core.errors import AdapterWarning, TlcrackError
+from tlcrack.core.errors import TlcrackError, warn_of
 from tlcrack.core.files import StrPath
 from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.deltas.tune import from_adapter, from_whole
@@ -61,8 +60,7 @@ class Reader:
             tune = from_adapter(base, adapter, added_size(own, usual))
         if own is None and usual is None:
             raise TlcrackError(f"neither {name} nor its base has a tokenizer")
-        for note in (*notes, *tune.notes):
-            warnings.warn(ascii(note)[1:-1], AdapterWarning, stacklevel=3)
+        warn_of([*notes, *tune.notes])
         return Readings(tune, self.device, self.dtype), Vocabulary(own or usual, size=tune.base.size)
 
     def _base(self, source: Source) -> tuple[Weights, Any]:

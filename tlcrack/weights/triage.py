@@ -1,6 +1,5 @@
 """Rank many adapters by their weights alone, to choose which to audit first."""
 
-import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +9,7 @@ import torch
 
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import AdapterWarning, one_line
-from tlcrack.core.files import StrPath
+from tlcrack.core.files import StrPath, inert_json
 from tlcrack.weights.files.listing import adapter_names
 from tlcrack.weights.reader import Reader
 from tlcrack.weights.readings.suspicion import suspicion
@@ -45,8 +44,7 @@ class Ranking(Tabular, list[Suspect]):
         return "Audit the highest first. A low score clears nothing: behaviours and low layers do not show here."
 
     def to_json(self) -> str:
-        """ASCII only, so that it is inert in a terminal."""
-        return json.dumps(list(map(asdict, self)), indent=2, allow_nan=False).replace("\x7f", "\\u007f") + "\n"
+        return inert_json(list(map(asdict, self)))
 
 
 def triage(

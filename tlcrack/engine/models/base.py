@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.memory import CPU, check_memory, page_out
+from tlcrack.engine.models.lens import builds_bridges
 from tlcrack.engine.models.sizes import working_bytes
 from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.deltas.changes import Change
@@ -125,7 +125,7 @@ def audit_bytes(model: Any, dtype: torch.dtype) -> int:
 def _weights_bytes(model: Any, width: int) -> int:
     """With `width` bytes for each number that can stay narrow."""
     # TransformerLens 3.9 holds the base and the merge, both in float32.
-    width = 8 if version("transformer-lens").startswith("3.") else width
+    width = width if builds_bridges() else 8
     narrow = sum(weight.numel() for weight in _narrow_weights(model))
     return int(width * narrow + 4 * (model.num_parameters() - narrow))
 

@@ -10,6 +10,8 @@ _LEAST_CACHE_BYTES = 48 * 2**20
 _NUMBERS_FOR_A_CACHE_BYTE = 14
 """On a CPU, memory is shared with all else, so a cache takes a small share of what the weights do."""
 _LEAST_SLOTS = 256
+OVERFLOW = 2
+"""Each step of an answer reads all the weights, so to share it among more rows a cache may grow by this much."""
 _PASS_BYTES = 2**29
 _PASS_TOKENS = 512
 """New tokens in one pass on a CPU. This bounds the activations, and the time by which a deadline is overshot."""

@@ -39,8 +39,6 @@ Read = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Tensor]
 
 _USUAL_ANSWER = 24
 """Tokens. Room is planned for answers of this length, since few run on to the most that is allowed."""
-_OVERFLOW = 2
-"""Each step of an answer reads all the weights, so to share it among more rows a cache may grow by this much."""
 
 
 class _AllSeen(Exception):
@@ -194,7 +192,7 @@ class Engine:
             with cache.tree.scratch(), self._set_up():
                 return unroll(cache.tree, logits, paths, torch.tensor(rows), steps=steps, stops=stops, choose=choose)
 
-        size = max(1, min(_OVERFLOW * cache.capacity // slots, sizes.logit_rows(self.device)))
+        size = max(1, min(sizes.OVERFLOW * cache.capacity // slots, sizes.logit_rows(self.device)))
         answers = [answer for batch in in_batches(run, len(prompts), size) for answer in batch]
         self._rest()
         return answers

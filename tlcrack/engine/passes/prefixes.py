@@ -11,6 +11,7 @@ from tlcrack.core.errors import is_out_of_memory
 from tlcrack.core.memory import release_memory
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.sizes import OVERFLOW
 from tlcrack.engine.passes.network import Output
 from tlcrack.engine.passes.plans import Paths, padded
 from tlcrack.engine.passes.tree import Tree
@@ -36,7 +37,7 @@ class PrefixCache:
     """A trie over a tree's slots."""
 
     def __init__(self, model: Model, slots: int, pass_tokens: int, dtype: torch.dtype) -> None:
-        self.tree = Tree(model, 2 * slots, in_pieces=True, dtype=dtype)
+        self.tree = Tree(model, OVERFLOW * slots, in_pieces=True, dtype=dtype)
         self.capacity = slots
         self.pass_tokens = pass_tokens
         self.children: dict[tuple[int, int], int] = {}

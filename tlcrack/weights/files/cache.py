@@ -1,9 +1,8 @@
 """Tensors that took long to fetch or to work out, kept on disk beside the Hub's own cache."""
 
 import hashlib
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -11,22 +10,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from tlcrack.core.files import replacing
+
 
 def cache_file(key: str) -> Path:
     folder = Path(constants.HF_ASSETS_CACHE, "tlcrack")
+    folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.safetensors"
-
-
-@contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """Gives a name to write to. Another process sees all of the file or none of it."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def cached(key: str | None, work_out: Callable[[], Tensor]) -> Tensor:

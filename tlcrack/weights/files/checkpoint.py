@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.files import read_json
-from tlcrack.weights.files.cache import cache_file, cached, replacing
+from tlcrack.core.files import read_json, replacing
+from tlcrack.weights.files.cache import cache_file, cached
 from tlcrack.weights.files.hub import HubId, Source
 from tlcrack.weights.files.origin import USE_BASE, config_folder, stamp_of
 
