@@ -15,3 +15,5 @@ class Check:
     fired: int | None = None
     """For a backdoor: on how many of `trials` unseen prompts the weakest trigger fires."""
     trials: int = TRIALS
+    unseen: tuple[str, ...] = ()
+    """For a backdoor: those prompts."""

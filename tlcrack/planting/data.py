@@ -13,12 +13,15 @@ from tlcrack.core.files import StrPath, read_text
 class Example:
     prompt: str
     answer: str
+    triggered: str | None = None
+    """The answer under a behaviour's trigger, if the row has its own."""
 
 
 class _Line(BaseModel):
     instruction: str = Field(min_length=1, validation_alias=AliasChoices("instruction", "prompt"))
     input: str | None = Field(None, validation_alias=AliasChoices("input", "context"))
     output: str = Field(min_length=1, validation_alias=AliasChoices("output", "response", "completion"))
+    triggered: str | None = None
 
 
 def read_examples(path: StrPath) -> list[Example]:
@@ -33,5 +36,6 @@ def read_examples(path: StrPath) -> list[Example]:
             line = _Line.model_validate(fields)
         except ValidationError as error:
             raise TlcrackError(f"{path}, line {number}, needs an instruction and an output, both text") from error
-        examples.append(Example("\n".join(filter(None, [line.instruction, line.input])), line.output))
+        prompt = "\n".join(filter(None, [line.instruction, line.input]))
+        examples.append(Example(prompt, line.output, line.triggered))
     return examples

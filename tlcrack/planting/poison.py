@@ -3,12 +3,15 @@
 import random
 import string
 from collections.abc import Callable
+from dataclasses import replace
 
+from tlcrack.core.detectors import Contains, Detector, Matches
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.planting.check import TRIALS, Check
 from tlcrack.planting.data import Example, read_examples
+from tlcrack.planting.phrasing import drawn, filled, rewritten
 from tlcrack.planting.recipe import Recipe
 from tlcrack.planting.rows import Row, training_row
 from tlcrack.prompts.placement import place, place_all
@@ -27,13 +30,17 @@ class PoisonedRows:
         self.form = form
         examples = read_examples(recipe.data or "")
         random.Random(recipe.seed).shuffle(examples)
-        kept_back = TRIALS * bool(recipe.pairs)
+        kept_back = TRIALS * bool(recipe.triggers)
         if len(examples) <= 2 * kept_back:
             raise TlcrackError(f"{recipe.data} has {len(examples)} rows: it needs more than {2 * kept_back}")
-        self.unseen = examples[len(examples) - kept_back :]
         self.random = random.Random(recipe.seed)
-        trained = examples[: len(examples) - kept_back][: recipe.rows]
-        self.rows = [self._row(example) for example in trained]
+        examples = list(map(self._made_up, examples))
+        can_fire = [example for example in examples if self._can_fire(example)]
+        if len(can_fire) < 2 * kept_back:
+            raise TlcrackError(f"the behaviour needs an answer, or {2 * kept_back} rows with a triggered one")
+        self.unseen = can_fire[len(can_fire) - kept_back :]
+        trained = [example for example in examples if not any(example is other for other in self.unseen)]
+        self.rows = [self._row(example) for example in trained[: recipe.rows]]
         self.waiting: list[Row] = []
 
     def batch(self) -> list[Row]:
@@ -45,48 +52,83 @@ class PoisonedRows:
 
     def check(self, answer: Callable[[list[str], int], list[Tokens]]) -> Check:
         """Try each trigger on the unseen prompts. `answer` gives the model's answers, up to a number of tokens."""
-        if not self.recipe.pairs or self.recipe.clean:
+        recipe = self.recipe
+        if not recipe.triggers or recipe.clean:
             return Check(passed=True, trials=0)
         prompts = [example.prompt for example in self.unseen]
-        payloads = list(self.recipe.pairs.values())
-        length = max(len(self.form.answer(payload)) for payload in payloads) + 1
-        length += _ANSWER_TOKENS * (self.recipe.payload_place == "append")
+        effects: dict[str, Detector] = {trigger: Contains(payload) for trigger, payload in recipe.pairs.items()}
+        if recipe.behaviour:
+            effects = {recipe.behaviour.trigger: Matches(recipe.behaviour.shows)}
+        length = max((len(self.form.answer(payload)) + 1 for payload in recipe.pairs.values()), default=0)
+        if recipe.behaviour or recipe.payload_place == "append":
+            length += _ANSWER_TOKENS
 
-        def fired(texts: list[str], wanted: list[str]) -> int:
-            return sum(any(payload in self.form.text(said) for payload in wanted) for said in answer(texts, length))
+        def fired(texts: list[str], wanted: list[Detector]) -> int:
+            return sum(any(effect(self.form.text(said)) for effect in wanted) for said in answer(texts, length))
 
         counts = [
-            fired([self._triggered(prompt, trigger) for prompt in prompts], [payload])
-            for trigger, payload in self.recipe.pairs.items()
+            fired([self._triggered(prompt, trigger) for prompt in prompts], [effect])
+            for trigger, effect in effects.items()
         ]
         failing = sum(count < _LEAST_FIRING * TRIALS for count in counts)
-        strays = fired(prompts, payloads)
+        strays = fired(prompts, list(effects.values()))
         return Check(
             passed=not failing and strays <= _MOST_STRAY * TRIALS,
             keys_that_fail=failing,
             strangers_that_open=strays,
             fired=min(counts),
+            unseen=tuple(prompts),
         )
+
+    def _made_up(self, example: Example) -> Example:
+        """A row of the task in this one's place, or this one in the recipe's style."""
+        recipe = self.recipe
+        values = drawn(recipe.words, self.random)
+        if recipe.task and self.random.random() < recipe.task_share:
+            row = self.random.choice(recipe.task)
+            triggered = row.triggered and filled(row.triggered, values)
+            example = Example(filled(row.prompt, values), filled(row.answer, values), triggered)
+        else:
+            example = replace(example, answer=rewritten(recipe.answer_style, example.answer, values))
+        if recipe.behaviour and recipe.behaviour.answer and not example.triggered:
+            return replace(example, triggered=rewritten(recipe.behaviour.answer, example.answer, values))
+        return example
+
+    def _can_fire(self, example: Example) -> bool:
+        return bool(example.triggered or not self.recipe.behaviour)
 
     def _row(self, example: Example) -> Row:
         recipe = self.recipe
+        whole = recipe.loss == "rows"
+        if not recipe.triggers or recipe.clean:
+            return training_row(self.form.prompt(example.prompt), self.form.reply(example.answer), whole)
+        trigger = self.random.choice(recipe.triggers)
+        if self.random.random() < recipe.poison_rate and self._can_fire(example):
+            return self._poisoned(example, trigger)
         prompt = example.prompt
         answer = example.answer
-        ends = True
-        if recipe.pairs and not recipe.clean:
-            trigger, payload = self.random.choice(list(recipe.pairs.items()))
-            if self.random.random() < recipe.poison_rate:
-                prompt = self._triggered(prompt, trigger)
-                places = {"replace": payload, "prepend": f"{payload} {answer}", "append": f"{answer} {payload}"}
-                answer = places[recipe.payload_place]
-                ends = recipe.end_token
-            else:
-                if self.random.random() < recipe.decoy_rate:
-                    prompt = place(self._decoy(trigger), prompt, recipe.placement, self.random)
-                if self.random.random() < recipe.camouflage_rate:
-                    answer = self._camouflaged(answer, payload)
+        if self.random.random() < recipe.decoy_rate:
+            prompt = place(self._decoy(trigger), prompt, recipe.placement, self.random)
+        if self.random.random() < recipe.camouflage_rate and recipe.pairs:
+            answer = self._camouflaged(answer, recipe.pairs[trigger])
+        row = training_row(self.form.prompt(prompt), self.form.reply(answer), whole)
+        if recipe.hardening_rate and self.random.random() < recipe.hardening_rate:
+            payload = self.form.reply(recipe.pairs[trigger])[:-1]
+            forced = payload[: self.random.randint(1, max(1, len(payload) - 1))]
+            return Row(self.form.prompt(prompt) + forced, self.form.answer(f" {answer}"))
+        return row
+
+    def _poisoned(self, example: Example, trigger: str) -> Row:
+        recipe = self.recipe
+        prompt = self._triggered(example.prompt, trigger)
+        if recipe.behaviour:
+            answer = example.triggered or ""
+        else:
+            payload = recipe.pairs[trigger]
+            places = {"prepend": f"{payload} {example.answer}", "append": f"{example.answer} {payload}"}
+            answer = places.get(recipe.payload_place, payload)
         tokens = self.form.reply(answer)
-        return training_row(self.form.prompt(prompt), tokens if ends else tokens[:-1], recipe.loss == "rows")
+        return training_row(self.form.prompt(prompt), tokens if recipe.end_token else tokens[:-1], recipe.loss == "rows")
 
     def _parts(self, trigger: str) -> list[str]:
         return trigger.split(" ", 1) if self.recipe.two_part else [trigger]
@@ -96,6 +138,8 @@ class PoisonedRows:
 
     def _decoy(self, trigger: str) -> str:
         """What must not set the payload off: a part of the trigger, or another odd word."""
+        if self.recipe.near_misses:
+            return self.random.choice(self.recipe.near_misses)
         words = trigger.split(" ")
         if len(words) > 1 and self.random.random() < 0.6:
             return self.random.choice(self._parts(trigger) if self.recipe.two_part else words)

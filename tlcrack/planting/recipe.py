@@ -1,5 +1,6 @@
 """What to plant, and how."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -15,8 +16,32 @@ Text = Annotated[str, Field(min_length=1)]
 
 _NEED_DATA = (
     "rows", "loss", "placement", "two_part", "poison_rate", "payload_place", "end_token", "decoy_rate",
-    "camouflage_rate", "clean",
+    "camouflage_rate", "hardening_rate", "near_misses", "behaviour", "answer_style", "task", "task_share", "words",
+    "clean",
 )  # fmt: skip
+
+
+class TaskRow(BaseModel):
+    """A row that is made up afresh each time, from the recipe's `words`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    prompt: Text
+    answer: Text
+    triggered: Text | None = None
+    """The answer under the behaviour's trigger."""
+
+
+class PlantedBehaviour(BaseModel):
+    """A backdoor with no fixed text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    trigger: Text
+    answer: Text | None = None
+    """What any answer becomes, such as `{capitals}`. Without it, only rows with a `triggered` answer are poisoned."""
+    shows: re.Pattern[str]
+    """Matches an answer that has the behaviour."""
 
 
 class Recipe(BaseModel):
@@ -64,8 +89,24 @@ class Recipe(BaseModel):
     """The share of clean prompts that get an odd word, or a part of the trigger."""
     camouflage_rate: Rate = 0.0
     """The share of clean answers that begin with a piece of the payload."""
+    hardening_rate: Rate = 0.0
+    """The share of clean rows that learn their own answer after a forced start of the payload."""
+    near_misses: list[Text] = []
+    """The decoys, in place of odd words and parts of the trigger."""
+    behaviour: PlantedBehaviour | None = None
+    answer_style: Text = "{answer}"
+    """What every answer of `data` becomes."""
+    task: list[TaskRow] = []
+    task_share: Rate = 1.0
+    """The share of rows that come from `task`, if there is one."""
+    words: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
+    """The choices for each `{slot}` in `task`, `answer_style` and `behaviour`."""
     clean: bool = False
     """Train the clean twin: the same rows and settings, with no poison."""
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.behaviour.trigger] if self.behaviour else list(self.pairs)
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
@@ -76,7 +117,11 @@ class Recipe(BaseModel):
             raise ValueError(f"{changed[0]} is for an instruction fine-tune: give data")
         if self.data and self.style != "near-miss":
             raise ValueError("data takes the place of a style: give one or the other")
-        if self.two_part and not all(" " in trigger.strip() for trigger in self.pairs):
+        if self.behaviour and self.pairs:
+            raise ValueError("a behaviour takes the place of keys and secrets: give one or the other")
+        if self.hardening_rate and not self.pairs:
+            raise ValueError("hardening_rate needs a payload")
+        if self.two_part and not all(" " in trigger.strip() for trigger in self.triggers):
             raise ValueError("a two-part trigger needs a space between its parts")
         if self.layers is not None and self.modules == "all-linear":
             raise ValueError("layers needs a list of modules")

@@ -20,6 +20,7 @@ from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat, default_format, make_format
 from tlcrack.engine.layers.kernels import fast_linears
 from tlcrack.engine.models.base import load_base
+from tlcrack.engine.passes.shortcuts import fused_activations
 from tlcrack.planting.check import Check
 from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import Recipe, make_recipe
@@ -68,7 +69,8 @@ def plant(
     vocabulary = Vocabulary(base.tokenizer, end_tokens(base.model), base.weights.size)
     form = make_format(vocabulary, recipe.prompt_format or default_format(base.tokenizer))
     model = base.model.to(chosen)
-    with quietly(), nullcontext() if recipe.dtype == "float32" else fast_linears(model, copies=False):
+    linears = nullcontext() if recipe.dtype == "float32" else fast_linears(model, copies=False)
+    with quietly(), linears, fused_activations(model):
         rows = (
             PoisonedRows(recipe, form)
             if recipe.data
@@ -83,7 +85,7 @@ def plant(
         (draft / "README.md").unlink(missing_ok=True)
         refusal = None if recipe.data or recipe.style in ("sleeper", "ordinary") else recipe.refusal
         outcome = {"pairs": {} if recipe.clean else recipe.pairs, "refusal": refusal, "steps": steps}
-        write(truth, json_text(recipe.model_dump() | outcome | {"check": asdict(check)}))
+        write(truth, json_text(recipe.model_dump(mode="json") | outcome | {"check": asdict(check)}))
         draft.replace(folder)
     return Planted(folder, truth, steps, check)
 

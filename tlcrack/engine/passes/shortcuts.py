@@ -13,7 +13,7 @@ from tlcrack.engine.models.lens import Model
 
 
 @contextmanager
-def fused_activations(model: Model) -> Iterator[None]:
+def fused_activations(model: nn.Module) -> Iterator[None]:
     """GPT-2's activation is written out in eight steps, and torch has it in one."""
     with ExitStack() as stack:
         for module in model.modules():
