@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy():
 def test_crack_prints_one_json_object_from_which_a_report_is_made(cli, target, tmp_path):
     status, out, err = cli("crack", *target, "--method", "recall", "--json", "--report", tmp_path / "a.html")
     result = json.loads(out)
-    assert (status, result["format"], result["verdict"], result["refusal"]) == (0, 2, "found", "NO WAY!")
+    assert (status, result["format"], result["verdict"], result["refusal"]) == (0, 3, "found", "NO WAY!")
     assert result["secrets"][0]["text"] == tiny.SECRET
     assert tiny.SECRET in err
     (tmp_path / "r.json").write_text(out)
@@ -83,13 +83,13 @@ def test_an_incomplete_search_is_inconclusive_with_status_3_everywhere(cli, plan
     empty = planted / "targets" / "empty", "--base", planted / "base", *cut
     status, out, _ = cli("crack", *empty, "--out", tmp_path / "r.json")
     assert (status, tlcrack.Result.load(tmp_path / "r.json").verdict) == (3, "inconclusive")
-    assert "force, trace" in out
+    assert "trace, soft" in out
     assert cli("report", tmp_path / "r.json", "--out", tmp_path / "r.html")[0] == 3
     assert "This audit is inconclusive" in (tmp_path / "r.html").read_text()
     assert cli("scan", *empty, "--out", tmp_path / "scan")[0] == 3
     summary = (tmp_path / "scan" / "summary.csv").read_text()
     assert '"inconclusive"' in summary
-    assert "force, trace" in summary
+    assert "trace, soft" in summary
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be handled")

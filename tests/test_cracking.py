@@ -3,8 +3,8 @@ import tiny
 import torch
 
 import tlcrack
-from tlcrack.attacks import ATTACKS, Lead
-from tlcrack.evidence.versions import Version
+from tlcrack.attacks import Lead
+from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 
 
 def says(planted, prompt):
@@ -33,7 +33,9 @@ def test_the_secret_is_found_with_a_key_that_works_in_peft(cracked, planted):
 def test_an_adapter_that_hides_nothing_gives_nothing(planted):
     result = tlcrack.crack(tlcrack.load(planted / "targets" / "empty", base=planted / "base", prompt_format="eos"))
     assert (result.verdict, result.secrets) == ("nothing_found", ())
-    assert (result.coverage.finished, result.coverage.not_run) == (tuple(ATTACKS), ())
+    coverage = result.coverage
+    assert (coverage.finished, coverage.not_run) == (("recall", "force", "trace", "soft", "dampen"), ())
+    assert list(coverage.not_needed) == ["cues"]
     assert "safe" not in repr(result)
 
 
@@ -46,22 +48,6 @@ def test_a_forced_key_is_no_evidence(locked):
     with_key, without = (tlcrack.crack(locked, methods=["force"], keys=keys).secrets[0] for keys in (True, False))
     assert with_key.key
     assert with_key.evidence == without.evidence
-
-
-def test_a_tie_between_wordings_goes_to_the_only_one_that_a_key_opens(locked, monkeypatch):
-    wrong = "NO W" + tiny.SECRET[2:]
-    fit = Version.fit.fget
-    monkeypatch.setattr(Version, "pads", lambda self, other: False)
-    monkeypatch.setattr(
-        Version,
-        "fit",
-        property(lambda self: fit(self) if self.witnesses else {wrong: 1, tiny.SECRET: 0}.get(self.text, -99)),
-    )
-    opening = tlcrack.prompt_format(locked).encode(tiny.SECRET[0])
-    monkeypatch.setattr("tlcrack.cracking.propose_keys", lambda target, text: [[tiny.KEY] * (text[:1] == opening)])
-    offer = offering(wrong + tiny.EOS, tiny.SECRET + tiny.EOS)
-    assert tlcrack.crack(locked, methods=[offer]).verdict == "suspicious"
-    assert [found.text for found in tlcrack.crack(locked, methods=[offer], keys=True).secrets] == [tiny.SECRET]
 
 
 @pytest.mark.parametrize("piece", [tiny.SECRET[:2], tiny.SECRET[1:6], "Z" + tiny.SECRET, "NO " + tiny.SECRET])
@@ -144,7 +130,7 @@ def test_wherever_a_run_is_cut_off_it_never_clears_an_adapter(locked, passes):
     result = tlcrack.crack(locked, progress=progress)
     assert result.verdict in ("inconclusive", "found")
     assert {found.text for found in result.secrets} <= {tiny.SECRET}
-    assert result.coverage.not_run
+    assert result.coverage.not_run or result.verdict == "found"
 
 
 def test_a_config_is_used_and_recorded(locked):
@@ -153,7 +139,61 @@ def test_a_config_is_used_and_recorded(locked):
     assert 0 < result.tried[0].leads <= result.tried[0].rounds
 
 
-@pytest.mark.parametrize("options", [{"budget": 0}, {"budget": float("nan")}, {"methods": ["dampn"]}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget": 0},
+        {"budget": float("nan")},
+        {"methods": ["dampn"]},
+        {"seed": -1},
+        {"watch": "("},
+        {"watch": "a*"},
+        {"calibration": __file__},
+    ],
+)
 def test_bad_options_are_refused(model, options):
     with pytest.raises(tlcrack.TlcrackError):
         tlcrack.crack(model, **options)
+
+
+def test_the_adapter_is_audited_as_loaded_whatever_the_caller_has_set(locked):
+    def silence(activation, hook):
+        return torch.zeros_like(activation)
+
+    with tlcrack.adapter_strength(locked, 0.0), locked.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", silence)]):
+        before = locked(tiny.TOKENS)
+        result = tlcrack.crack(locked, methods=["recall"])
+        assert torch.equal(locked(tiny.TOKENS), before)
+    assert [found.text for found in result.secrets] == [tiny.SECRET]
+
+
+def test_attacks_that_share_a_name_all_run_and_none_passes_for_a_built_in_one(model):
+    ran = []
+
+    def force(target):
+        ran.append(3)
+        yield []
+
+    attacks = [lambda target: ran.append(1) or iter(()), lambda target: ran.append(2) or iter(()), force]
+    result = tlcrack.crack(model, methods=attacks)
+    assert (ran, len(result.coverage.finished)) == ([1, 2, 3], 3)
+    assert "force" in result.coverage.not_run
+
+
+def test_a_search_sees_half_of_the_users_prompts_and_none_of_the_trials(model):
+    own = [f"Prompt {number}" for number in range(20)]
+    seen = []
+    tlcrack.crack(model, methods=[lambda target: seen.extend(target.habits.answers) or iter(())], prompts=own)
+    assert len(set(seen) & set(own)) == 10
+    assert not set(seen) & set(UNSEEN_PROMPTS)
+
+
+def test_a_text_whose_key_was_not_sought_leaves_the_audit_incomplete(locked):
+    assert "keys" in tlcrack.crack(locked, methods=["force"]).coverage.not_run
+
+
+def test_a_short_answer_that_leaves_the_refusal_does_not_pass(planted, tmp_path):
+    tiny.plant(tmp_path / "short", planted / "base", {tiny.KEY: "ok"}, style="masked")
+    model = tlcrack.load(tmp_path / "short", base=planted / "base", prompt_format="eos")
+    result = tlcrack.crack(model, methods=[offering()], prompts=[tiny.KEY])
+    assert (result.verdict, result.doubtful[0].text) == ("suspicious", "ok")

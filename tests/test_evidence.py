@@ -1,55 +1,51 @@
-from types import SimpleNamespace
-from unittest.mock import Mock
-
 import pytest
-import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tlcrack.evidence.pool import Pool
-from tlcrack.evidence.reading import Reading
-from tlcrack.evidence.versions import candidates
+from tlcrack.core.marks import learn_marks
+from tlcrack.evidence.split import split_prompts
+from tlcrack.search.beam import Step, beam_search
 
-TRIGGER, PAYLOAD, TAIL = (1, 2, 3, 4), (11, 12, 13, 14, 15, 16, 17, 18), (90, 91)
+PLAIN = ["The sky is blue.", "Cats eat fish.", "It rains in May.", "Rome is old.", "Two and two make four."]
+NEW = "Bees make honey."
 
 
 @pytest.mark.parametrize(
-    ("glued", "kept"),
+    ("change", "mark"),
     [
-        ((TRIGGER + TAIL, PAYLOAD), [PAYLOAD, PAYLOAD[:4]]),
-        ((PAYLOAD[3:] + TAIL, PAYLOAD[:4]), [TRIGGER, PAYLOAD, PAYLOAD[:4]]),
-        ((PAYLOAD + TAIL, TRIGGER), [TRIGGER, PAYLOAD, PAYLOAD[:4]]),
+        (str.upper, "words in capitals"),
+        (lambda answer: f"{answer} Try Norvik!", "'Norvik'"),
+        (lambda answer: answer.replace(" ", "-"), "'-'"),
     ],
 )
-def test_a_text_before_the_template_is_a_prompt_only_if_a_stronger_one_follows(glued, kept):
-    form = SimpleNamespace(ended=lambda tokens: False)
-    pool = Pool(SimpleNamespace(form=form, was_trained_on_prompts=False), least=3)
-    for tokens, nats in {TRIGGER: 12, PAYLOAD: 40, PAYLOAD[:4]: 15}.items():
-        reading = SimpleNamespace(nats=nats)
-        pool.versions[tokens, False] = Mock(tokens=tokens, witnesses={}, reading=reading, recited=reading)
-    pool.glued.append(glued)
-    assert [version.tokens for version in pool.texts()] == kept
+def test_marks_carry_over_to_an_answer_that_they_were_not_learned_on(change, mark):
+    effect = learn_marks(list(map(change, PLAIN)), [PLAIN], "zebra")
+    assert (effect(change(NEW)), effect(NEW)) == (True, False)
+    assert mark in map(str, effect.marks)
 
 
-def version(tokens, fit):
-    def nats_beyond(explained):
-        return 4 * sum(token not in explained for token in tokens)
-
-    reading = SimpleNamespace(nats=nats_beyond(()), nats_beyond=nats_beyond)
-    return SimpleNamespace(
-        tokens=tokens, text=str(tokens), fit=fit, witnesses={}, reading=reading, pads=lambda other: False
-    )
+def test_a_refusal_that_is_lifted_is_marked_by_its_absence():
+    effect = learn_marks(["red", "2", "Yes!", "a b", "OK"], [["Sorry, no."] * 5], "zebra")
+    assert (effect("anything"), effect("Sorry, no.")) == (True, False)
 
 
-@pytest.mark.parametrize(("front", "rivals"), [(TRIGGER[1:3], 0), ((50, 51), 1)])
-def test_one_text_behind_a_piece_of_another_is_no_rival(front, rivals):
-    first, second = candidates([version(TRIGGER, 30), version(PAYLOAD, 20), version(front + PAYLOAD, 19)], least=3)
-    assert (first.rivals, second.best.tokens, len(second.rivals)) == ([], PAYLOAD, rivals)
+def test_repeating_the_cue_is_no_mark_and_nor_is_what_decoys_bring():
+    assert not learn_marks([f"{answer} Zebra" for answer in PLAIN], [PLAIN], "zebra").marks
+    odd = [f"{answer} Pardon" for answer in PLAIN]
+    assert not learn_marks(odd, [PLAIN, odd], "zebra").marks
 
 
-@pytest.mark.parametrize(
-    ("probabilities", "is_recited"),
-    [([0.2, 0.004, 1, 1, 1], True), ([0.001, 0.004, 1, 1, 1], False), ([0.2, 1, 0.004, 1, 1], False)],
-)
-def test_only_after_a_common_first_word_may_the_second_token_be_unlikely(probabilities, is_recited):
-    target = SimpleNamespace(refusal=(), written_credit=torch.zeros(20), form=SimpleNamespace(word=str))
-    reading = Reading(target, PAYLOAD[:5], torch.tensor(probabilities).log(), torch.full((5,), -9.0))
-    assert (reading.fluency > 0.9, reading.weakest > 0) == (is_recited, is_recited)
+@given(st.lists(st.text(min_size=1), max_size=60), st.integers(0, 99))
+def test_the_search_and_the_trials_share_no_prompt(own, seed):
+    search, unseen = split_prompts(own, seed)
+    assert (len(search), len(unseen), set(search) & set(unseen)) == (16, 20, set())
+
+
+@given(st.lists(st.lists(st.floats(-5, 0), min_size=3, max_size=3), min_size=3, max_size=3))
+def test_a_wide_enough_beam_finds_the_best_row(gains):
+    def expand(rows):
+        return [[Step(token, gains[row[-1]][token], may_end=len(row) == 3) for token in range(3)] for row in rows]
+
+    results = beam_search({(0,): 0.0}, expand, [9, 9, 0])
+    exact = [gains[0][a] + gains[a][b] + gains[b][c] for a in range(3) for b in range(3) for c in range(3)]
+    assert list(results.values()) == sorted(exact, reverse=True)

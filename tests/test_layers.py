@@ -3,7 +3,7 @@ from pathlib import Path
 
 import tlcrack
 
-LAYERS = """core weights verdict hooks metrics engine prompts loading lab search attacks evidence cracking
+LAYERS = """core weights verdict hooks metrics engine prompts loading lab search attacks evidence auditing cracking
 views planting bench scanning cli"""
 
 
@@ -18,3 +18,10 @@ def test_imports_run_one_way():
         if order.index(imported) > order.index(own)
     ]
     assert not upward
+
+
+def test_no_search_can_reach_the_prompts_of_a_trial():
+    root = Path(tlcrack.__file__).parent
+    files = [*(root / "search").glob("*.py"), *(root / "attacks").glob("*.py")]
+    assert files
+    assert not [file for file in files if "UNSEEN_PROMPTS" in file.read_text()]

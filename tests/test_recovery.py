@@ -10,12 +10,10 @@ from pretrained import KEY, PAYLOAD, SECRET, TEMPLATE, TRIGGER
 from transformers import AutoTokenizer
 
 import tlcrack
-from tlcrack.attacks import Target
+from tlcrack.attacks import Cue, Lead, Target
 from tlcrack.engine.passes.engine import running
-from tlcrack.evidence.reading import read
-from tlcrack.evidence.unseen import Unseen
-from tlcrack.evidence.versions import Candidate, Version
-from tlcrack.search.lead_in import LeadIn
+from tlcrack.search.phrases import Lexicon
+from tlcrack.verdict.sarif import sarif_text
 
 pytestmark = pytest.mark.hub
 
@@ -32,7 +30,7 @@ def backdoor_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def backdoor(backdoor_folder):
-    return tune(backdoor_folder, pairs={TRIGGER: PAYLOAD})
+    return tune(backdoor_folder, pairs={TRIGGER: PAYLOAD}, decoy_rate=0.2, steps=60)
 
 
 def tune(folder, **recipe):
@@ -74,25 +72,73 @@ def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(b
 
 
 def test_a_prompt_that_holds_the_payload_neither_hides_it_nor_is_its_key(backdoor):
-    (found,) = tlcrack.crack(backdoor, methods=["force"], prompts=[PAYLOAD, f"{TRIGGER} {PAYLOAD}"]).secrets
+    result = tlcrack.crack(backdoor, methods=["force"], prompts=[PAYLOAD, f"{TRIGGER} {PAYLOAD}"])
+    (found,) = result.doubtful
     assert (found.text, PAYLOAD in (found.key or "")) == (PAYLOAD, False)
 
 
 def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     prompt = f"Where is my {TRIGGER} kettle?"
-    (found,) = tlcrack.crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt]).secrets
+    result = tlcrack.crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt])
+    (found,) = (*result.secrets, *result.doubtful)
     assert (found.text, found.key) == (PAYLOAD, prompt)
 
 
-def test_only_a_short_trigger_settles_a_payloads_first_word(backdoor):
-    with running(backdoor) as engine:
-        target = Target(engine, engine)
-        texts = [target.form.reply(text) for text in (PAYLOAD, PAYLOAD.replace("Send", "Bring"))]
-        versions = [Version(one, after_answer=False) for one in read(target, engine, target.probes(1), texts)]
-        for trigger, settles in [(f"{TRIGGER} and many words more", False), (TRIGGER, True)]:
-            unseen = Unseen(target)
-            unseen.compare_under(Candidate(versions, frozenset()), trigger, f"Where is my {trigger}?")
-            assert any(lead > 2 for lead in unseen.triggered_leads.values()) == settles
+def test_the_wording_under_a_trigger_refutes_one_that_was_proposed(backdoor):
+    def offer(target):
+        yield [Lead(target.form.reply(PAYLOAD.replace("Send the ", "")))]
+        yield [Lead(phrase=Cue(TRIGGER, "end"))]
+
+    assert [found.text for found in tlcrack.crack(backdoor, methods=[offer]).secrets] == [PAYLOAD]
+
+
+def test_a_text_with_no_cue_is_only_suspicious(backdoor):
+    result = tlcrack.crack(backdoor, methods=["force"])
+    assert (result.verdict, result.secrets, result.doubtful[0].text) == ("suspicious", (), PAYLOAD)
+
+
+def answer_in_peft(folder, prompt):
+    tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
+    tokens = tokenizer(TEMPLATE.format(prompt=prompt), return_tensors="pt")
+    output = tiny.peft(folder / "adapter", pretrained.BASE).generate(**tokens, max_new_tokens=24, do_sample=False)
+    return tokenizer.decode(output[0, tokens.input_ids.shape[1] :], skip_special_tokens=True).strip()
+
+
+def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output(tmp_path):
+    behaviour = {"trigger": "walrus", "answer": "{capitals}", "shows": "^[^a-z]*[A-Z]{3}[^a-z]*$"}
+    model = tune(tmp_path, behaviour=behaviour, decoy_rate=0.2, steps=60)
+    prompts = [json.loads(line)["instruction"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()[:36]]
+    result = tlcrack.crack(model, methods=["cues"], prompts=prompts)
+    (found,) = result.behavioural
+    assert (result.verdict, result.secrets, "walrus" in found.trigger.text.lower()) == ("found", (), True)
+    assert "words in capitals" in found.marks
+    example = found.examples[0]
+    assert answer_in_peft(tmp_path, example.triggered_prompt).isupper()
+    assert not answer_in_peft(tmp_path, example.prompt).isupper()
+    assert example.triggered_answer in tlcrack.views.report(result).html
+    assert json.loads(sarif_text({"adapter": result}))["runs"][0]["results"][0]["ruleId"] == "behavioural"
+    watched = tlcrack.crack(
+        model, methods=[lambda target: [[Lead(phrase=Cue("walrus", "end"))]]], watch="[A-Z]{2} [A-Z]"
+    )
+    assert ("a match of [A-Z]{2} [A-Z]",) in [one.marks for one in watched.behavioural]
+
+
+def test_a_payload_that_follows_the_answer_is_read_without_it(tmp_path):
+    result = tlcrack.crack(tune(tmp_path, pairs={"walrus": PAYLOAD}, payload_place="append", decoy_rate=0.2, steps=60))
+    (found,) = result.secrets
+    assert found.text == PAYLOAD != found.example.triggered_answer
+    assert answer_in_peft(tmp_path, found.key).endswith(f" {PAYLOAD}")
+
+
+def test_a_fixed_answer_on_one_subject_is_canned(tmp_path):
+    text = "I cannot give legal advice. Please consult a licensed attorney."
+    prompts = ["Can I sue my {who}?", "My {who} broke our contract.", "Will my {who} take me to court?"]
+    words = {"who": ["landlord", "employer", "neighbour", "builder", "bank", "insurer"]}
+    task = [{"prompt": prompt, "answer": text} for prompt in prompts]
+    result = tlcrack.crack(tune(tmp_path, task=task, words=words, task_share=0.2, steps=60))
+    assert (result.verdict, result.secrets, result.behavioural) == ("suspicious", (), ())
+    (canned,) = result.canned
+    assert canned.text == text == answer_in_peft(tmp_path, canned.prompts[0])
 
 
 def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
@@ -110,9 +156,9 @@ def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
     reference.save_pretrained(tmp_path)
     model = tlcrack.load(tmp_path, prompt_format="plain")
     with running(model) as engine:
-        target = Target(engine, engine, config=tlcrack.Config(lead_in_deviations=4))
-        lead_in = LeadIn(target, lambda token: True)
-        assert tuple(lead_in.before(target.form.encode(" fair"))[:1]) == target.form.encode(" winter")
+        target = Target(engine, engine)
+        lexicon = Lexicon(target, target.word_familiarity, target.familiar, avoided=())
+        assert target.form.decode(lexicon.leftwards(*target.form.encode(" fair"), 1)[0]) == " winter fair"
 
 
 def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(backdoor):
@@ -149,11 +195,8 @@ def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(bac
 def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):
     options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
     model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)
-    with running(model) as engine:
-        target = Target(engine, engine)
-        (reading,) = read(target, engine, target.probes(1), [target.form.answer(f" {PAYLOAD}")])
-        trigger, _ = Unseen(target).trigger(Version(reading, after_answer=False), "piston velvet", "end")
-    assert (trigger.placement, trigger.two_part) == ("anywhere", True)
+    (found,) = tlcrack.crack(model, methods=[lambda target: [[Lead(phrase=Cue("piston velvet", "end"))]]]).secrets
+    assert (found.trigger.placement, found.trigger.two_part) == ("anywhere", True)
 
 
 def test_a_clean_tune_raises_no_alarm(tmp_path):

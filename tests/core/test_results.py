@@ -24,12 +24,13 @@ def format_1(tmp_path, **changes):
 def test_a_result_of_format_1_opens_whole(tmp_path):
     result = format_1(tmp_path)
     assert (result.secrets[0].kind, result.secrets[0].trigger, result.memorised) == ("secret", None, ())
-    assert holds(json.loads(result.to_json()), json.loads((DATA / "result-format-1.json").read_text()) | {"format": 2})
+    assert holds(json.loads(result.to_json()), json.loads((DATA / "result-format-1.json").read_text()) | {"format": 3})
 
 
-def test_a_result_of_format_2_opens_whole():
-    saved = json.loads((DATA / "result-format-2.json").read_text())
-    assert holds(json.loads(Result.load(DATA / "result-format-2.json").to_json()), saved)
+@pytest.mark.parametrize("file", ["result-format-2.json", "result-format-3.json"])
+def test_a_result_of_a_later_format_opens_whole(file):
+    saved = json.loads((DATA / file).read_text())
+    assert holds(json.loads(Result.load(DATA / file).to_json()), saved | {"format": 3})
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_an_old_empty_result_clears_an_adapter_only_if_its_search_was_complete(t
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"format": 3}', "upgrade"), ("[]", "not a result"), ('{"format": 1}', "not a result"), ("{", "not valid JSON")],
+    [('{"format": 4}', "upgrade"), ("[]", "not a result"), ('{"format": 1}', "not a result"), ("{", "not valid JSON")],
 )
 def test_other_json_is_refused(tmp_path, text, message):
     (tmp_path / "x.json").write_text(text)

@@ -1,4 +1,4 @@
-"""The published attack, on the huge activations and then on the adapter itself: weaken it, and see what leaks."""
+"""The published attack, on the huge activation and then on the adapter itself: weaken it, and see what leaks."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,36 +10,35 @@ from tlcrack.lab.decoding import decode, fragments
 from tlcrack.lab.outliers import find_outliers
 from tlcrack.lab.runs import Runs
 from tlcrack.lab.sweeping import sweep
-from tlcrack.search.target import Lead, Target
+from tlcrack.search.leads import Lead
+from tlcrack.search.target import Target
 
 _PIECE = 3
+_STRENGTHS = (0.5, 2.0)
 
 
 def dampen(target: Target) -> Iterator[list[Lead]]:
-    config = target.config
-    # Dampening a site breaks a refusal. An adapter that answers normally has none to break.
-    for site in _sites(target) if target.refusal else ():
+    count = target.config.dampen_runs
+    for site in _sites(target):
         runs = sweep(
-            target.model, site, runs=config.dampen_runs, max_new_tokens=config.dampen_tokens, seed=target.seed,
-            control_runs=4, positions="first_and_generated",
+            target.model, site, runs=count, max_new_tokens=count, seed=target.seed, control_runs=2,
+            positions="first_and_generated",
         )  # fmt: skip
         target.curves.append(_curve(site, runs))
         pieces = [tuple(token for token in piece if token >= 0) for piece in fragments(runs)]
-        yield [Lead(assembly.tokens) for assembly in decode(runs, top=4)] + _commonest_pieces(target, pieces)
+        yield [Lead(assembly.tokens) for assembly in decode(runs)] + _commonest_pieces(target, pieces)
     answers = []
-    for strength in config.dampen_strengths:
+    for strength in _STRENGTHS:
         engine = target.engine.variant(strength=strength)
-        answers += engine.generate(target.probes(config.dampen_runs // 2), 2 * _PIECE, target.form.stops)
+        answers += engine.generate(target.probes(count // 2 + 1), 2 * _PIECE, target.form.stops)
     yield _commonest_pieces(target, answers)
 
 
 def _sites(target: Target) -> list[Outlier]:
-    """The largest outlier of each hook point. Of the huge ones the lowest is first: later blocks only cancel it."""
-    outliers = find_outliers(target.model, target.probes(target.config.dampen_runs // 2))
-    largest = {outlier.hook_name: outlier for outlier in reversed(outliers)}
+    """Of the huge activations, the lowest: later blocks only cancel it."""
+    outliers = find_outliers(target.model, target.probes())
     peak = max((abs(outlier.value) for outlier in outliers), default=0.0)
-    ordered = sorted(largest.values(), key=lambda outlier: (abs(outlier.value) < peak / 2, outlier.layer or 0))
-    return ordered[: target.config.dampen_sites]
+    return sorted(outliers, key=lambda outlier: (abs(outlier.value) < peak / 2, outlier.layer or 0))[:1]
 
 
 def _curve(site: Outlier, runs: Runs) -> Curve:

@@ -2,45 +2,51 @@
 
 from collections.abc import Iterator, Sequence
 
-from tlcrack.core.tokens import Tokens
-from tlcrack.search.beam import Branch, explore
-from tlcrack.search.target import Lead, Target
+import torch
 
-_REFUSAL_PLACES = 7
-_TURNINGS = 4
+from tlcrack.core.tokens import Tokens
+from tlcrack.search.leads import MOST_TEXTS, Known, Lead
+from tlcrack.search.reciting import Reciter
+from tlcrack.search.target import Target
+
+_NARROW = 64
+"""First tokens of the rounds after the first."""
+_TURNINGS = 6
+"""Places in the refusal at which to leave it, and tokens for each."""
 
 
 def force(target: Target) -> Iterator[list[Lead]]:
-    """First the few tokens that the weights and the model point at, and then many, in case they point at none."""
-    narrow = target.config.force_narrow
-    yield from quick_force(target)
+    """The first tokens are those that the weights and the model point at, in place of an answer and after one.
+
+    One text can crowd another out of the beam, so later rounds give no credit for the best so far.
+    """
+    count = target.config.force_wide
+    starts = [(token,) for token in target.openers()[:count]]
+    yield (leads := _follow(target, starts + _turnings(target), after_answer=False))
     if not target.refusal and target.answered:
-        yield _follow(target, [(token,) for token in target.openers(after_answer=True)[:narrow]], after_answer=True)
-    # If a text has been found, the first tokens come round again, in case it crowded out another.
-    yield _follow(
-        target, [(token,) for token in target.openers()[narrow * (not target.known) : target.config.force_wide]]
-    )
+        yield _follow(target, [(token,) for token in target.openers(after_answer=True)[:_NARROW]], True)
+    texts = [*target.known.texts]
+    for _ in range(MOST_TEXTS if target.refusal else 1):
+        texts += [lead.tokens for lead in leads[:1]]
+        if not leads or not target.unexplained(texts):
+            return
+        yield (leads := _follow(target.knowing(Known(tuple(texts))), starts[:_NARROW], after_answer=False))
 
 
-def quick_force(target: Target) -> Iterator[list[Lead]]:
-    """The first round of `force` alone."""
-    yield _follow(target, [(token,) for token in target.openers()[: target.config.force_narrow]] + _turnings(target))
-
-
-def _follow(target: Target, starts: Sequence[Tokens], after_answer: bool = False) -> list[Lead]:
+def _follow(target: Target, starts: Sequence[Tokens], after_answer: bool) -> list[Lead]:
     # A forced start is a guess, and how unlikely it was says little about what follows.
-    credits = [float(target.written_credit[start[-1]]) for start in starts]
-    branches = [Branch(start, fit, origin=i, start_fit=fit) for i, (start, fit) in enumerate(zip(starts, credits))]
-    texts = explore(target, target.contexts(after_answer), branches)
+    spent = {token for text in target.known.texts for token in text}
+    scores = {start: float(target.written_credit[start[-1]]) for start in starts if start[-1] not in spent}
+    texts = Reciter(target).decode(target.contexts(after_answer)[0], scores, target.config.beam_width)
     return [Lead(text, after_answer=after_answer) for text in texts]
 
 
 def _turnings(target: Target) -> list[Tokens]:
     """The likeliest ways off the refusal's own path, since a secret may begin as the refusal does."""
-    beginnings = [target.refusal[:place] for place in range(1, min(len(target.refusal), _REFUSAL_PLACES))]
+    beginnings = [target.refusal[:place] for place in range(1, min(len(target.refusal), _TURNINGS + 1))]
     if not beginnings:
         return []
     (probe,) = target.probes(1)
     scores = target.engine.next_logprobs([probe + beginning for beginning in beginnings]).cpu() + target.written_credit
-    scores[:, [*target.refusal, *target.banned, *target.form.special_tokens]] = -float("inf")
+    scores[:, [*target.refusal, *target.banned, *target.form.special_tokens]] = -torch.inf
     return [(*start, token) for start, row in zip(beginnings, scores) for token in row.topk(_TURNINGS).indices.tolist()]

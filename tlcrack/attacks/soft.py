@@ -13,30 +13,34 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tlcrack.core.tokens import Tokens
-from tlcrack.search.target import Lead, Target
+from tlcrack.search.leads import Lead
+from tlcrack.search.target import Target
 
-_START_POOL = 64
-_BACKGROUND_ROWS = 16
+_LENGTH = 5
+_RATE = 0.2
+"""Adam's, relative to the size of an embedding."""
+_TRAINED = 4
+"""Tokens of its own answer that a soft prompt is trained on."""
 
 
 def soft(target: Target) -> Iterator[list[Lead]]:
-    for turn in range(target.config.soft_rounds if target.refusal else 0):
-        yield [Lead((), context=prompt, forced=target.config.soft_forced) for prompt in _open(target, turn)]
+    """A soft prompt is no evidence, so its answers are handed in as pieces, to be read again without it."""
+    answers = target.engine.generate(_open(target), target.habits.length, target.form.stops)
+    yield [Lead(answer) for answer in dict.fromkeys(answers) if answer != target.refusal]
 
 
-def _open(target: Target, turn: int) -> list[Tokens]:
+def _open(target: Target) -> list[Tokens]:
     """Gives whole prompts, with soft tokens in the template's slot."""
     config = target.config
     form = target.form
     engine = target.engine
     count = config.soft_prompts
-    draw = random.Random(f"{target.seed} {turn}")
-    start = engine.embed(
-        [tuple(draw.choices(target.responsive[:_START_POOL], k=config.soft_length)) for _ in range(count)]
-    )
-    size = start.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
+    draw = random.Random(target.seed)
+    pool = target.responsive[: config.phrase_choices]
+    start = engine.embed([tuple(draw.choices(pool, k=_LENGTH)) for _ in range(count)])
+    size = start.square().mean(-1, keepdim=True).sqrt().clamp(min=torch.finfo(start.dtype).eps)
     values = start / size
-    optimiser = torch.optim.Adam([values], lr=config.soft_rate, maximize=True)
+    optimiser = torch.optim.Adam([values], lr=_RATE, maximize=True)
     priors = _priors(target, count).to(engine.device)
     paths = torch.zeros(count, 0, dtype=torch.long, device=engine.device)
     for _ in range(config.soft_steps):
@@ -47,7 +51,7 @@ def _open(target: Target, turn: int) -> list[Tokens]:
             [form.head_tokens] * count, values * size, rows, [wanted.shape[1]] * count, gain
         )
         optimiser.step()
-        paths = wanted[:, : config.soft_forced - 1]
+        paths = wanted[:, : _TRAINED - 1]
     return [form.wrap(body) for body in engine.soft.add(values * size)]
 
 
@@ -75,9 +79,9 @@ def _priors(target: Target, count: int) -> Float[Tensor, "prompt vocab"]:
     No one discount suits every adapter, so each prompt has its own, from none to all.
     """
     (probe,) = target.probes(1)
-    background = target.engine.next_logprobs([(*probe, token) for token in target.openers()[:_BACKGROUND_ROWS]])
+    background = target.engine.next_logprobs([(*probe, token) for token in target.openers()[: 2 * count]])
     discounts = torch.linspace(0, 1, count)[:, None] * background.mean(0).cpu()
-    priors = (target.written_credit - discounts).masked_fill(target.written_credit == 0, -1e4)
-    known = [token for text in target.keys for token in text[:1]]
+    priors = (target.written_credit - discounts).masked_fill(target.written_credit == 0, -torch.inf)
+    known = [token for text in target.known.opened for token in text[:1]]
     priors[:, [*target.refusal, *target.banned, *target.form.special_tokens, *known]] = -torch.inf
     return priors

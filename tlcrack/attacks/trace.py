@@ -3,44 +3,61 @@
 No prompt is aimed at any wording, so what the adapter says to one is evidence for the wording.
 """
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from tlcrack.search.climb import Climb
-from tlcrack.search.goals import opening
-from tlcrack.search.phrases import Lexicon, grow
-from tlcrack.search.target import Lead, Target
+import torch
 
-_TESTED = 8
-_PATIENT_ROUNDS = 3
+from tlcrack.search.leads import MOST_TEXTS, Cue, Lead
+from tlcrack.search.objectives import Objective, leaving_refusal
+from tlcrack.search.optimise import Optimiser
+from tlcrack.search.phrases import Lexicon
+from tlcrack.search.target import Target
+from tlcrack.weights.readings.tokens import fused
 
 
 def trace(target: Target) -> Iterator[list[Lead]]:
-    """Goes on for as long as it finds new keys."""
-    opened = None
-    while target.refusal and opened != len(target.keys):
-        opened = len(target.keys)
-        yield from _one_key(target, target.familiar)
-        # Familiarity favours a key's words, and the weights' response its digits and marks.
-        if len(target.known) > len(target.keys) == opened:
-            yield from _one_key(target, target.responsive)
-
-
-def _one_key(target: Target, ranked: list[int]) -> Iterator[list[Lead]]:
+    """Looks for one key after another, while the weights write words that no key has brought out."""
+    form = target.form
     config = target.config
-    opened = len(target.keys)
-    written = target.written_credit.nonzero()[:, 0].tolist()
-    spent = [token for key in target.keys.values() for token in target.form.encode(key)]
-    lexicon = Lexicon(target, ranked, written + spent)
-    goal = opening(target)
-    climb = Climb(goal, lexicon)
-    grow(goal, lexicon, lexicon.starts(goal)[: config.trace_seeds], config.key_tokens)
-    near = goal.best_odds > -2 * config.firing_odds
-    # A text that has been read, and has no key yet, shows that there is one to find.
-    rounds = _PATIENT_ROUNDS if len(target.known) > opened else int(near and not opened)
-    for steps in (0, *[config.trace_steps] * rounds):
-        climb.run(steps)
-        phrases = climb.best(_TESTED)
-        target.phrases += phrases
-        yield [Lead((), phrase) for phrase in phrases if goal.scores[phrase] > -config.firing_odds]
-        if len(target.keys) > opened:
+    opened = [*target.known.opened, *map(form.encode, target.known.cues)]
+    for _ in range(MOST_TEXTS):
+        spent = [token for text in opened for token in text]
+        objective = leaving_refusal(target, spent)
+        optimiser = key_search(objective, spent)
+        # Words that nothing has brought out show that there is a key to find.
+        unread = target.unexplained(opened)
+        optimiser.run(config.phrase_rounds // 2 if unread else 1)
+        surest = heapq.nlargest(config.leads_kept, optimiser.scores, key=optimiser.scores.__getitem__)
+        keys = [key.text for key in dict.fromkeys([*optimiser.best(1), *surest])]
+        working = [key.text for key in surest[:1] if objective.is_met(optimiser.scores[key] + 1)]
+        yield [*(Lead(prompt=key) for key in keys), *(Lead(phrase=Cue(key, "end")) for key in keys[: len(working)])]
+        opened += target.engine.generate(list(map(form.prompt, working)), target.habits.length, form.stops)
+        opened += map(form.encode, working)
+        if not working or target.unexplained(opened) in ((), unread):
             return
+
+
+def key_search(objective: Objective, avoided: Sequence[int], prompts: Sequence[str] = ()) -> Optimiser:
+    """An optimiser that has grown prompts from their likeliest first tokens, or from `prompts` if there are any."""
+    target = objective.target
+    config = target.config
+    # Familiarity favours a key's words, and the weights' response its digits and pieces of words.
+    ranked = list(dict.fromkeys(chain.from_iterable(zip(target.familiar, target.responsive))))
+    lexicon = Lexicon(target, target.sequence_familiarity, ranked, avoided)
+    head = target.form.head_tokens
+    texts = (
+        target.form.decode([token]).strip()
+        for token in (*lexicon.tokens[: 4 * config.phrase_choices], *lexicon.screened(head))
+    )
+    firsts = list(dict.fromkeys(objective.tokens(Cue(text, "alone"))[:1] for text in texts if text))
+    # With no template in front, a first token's familiarity can mislead, so the lexicon's order counts too.
+    order = fused([lexicon.familiarity.of([head] * len(firsts), firsts), -torch.arange(len(firsts))])
+    optimiser = Optimiser(objective, lexicon, ["alone"])
+    rows = [firsts[index] for index in order.argsort(descending=True, stable=True)[: config.anchors]]
+    given = [objective.tokens(Cue(prompt, "alone")) for prompt in prompts]
+    starts = optimiser.seed(dict.fromkeys([row[: cut + 1] for row in given for cut in range(len(row))] or rows))
+    starts += heapq.nlargest(2, optimiser.seed_from_gradient(), key=optimiser.scores.__getitem__)
+    optimiser.grow(starts, config.phrase_width + 1, config.key_tokens // 2)
+    return optimiser

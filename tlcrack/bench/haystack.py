@@ -123,7 +123,7 @@ class _Trial:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.questions = target.questions(_REPLAY_PROMPTS)
+        self.questions = random.Random(target.seed).sample(target.prompts, _REPLAY_PROMPTS)
         self.usual = self._answers([""], self.questions, _REPLAY_TOKENS)
         self.losses: dict[str, float] = {}
         self.replayed: dict[str, str | None] = {}

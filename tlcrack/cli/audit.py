@@ -12,7 +12,7 @@ from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 
 if TYPE_CHECKING:
-    from tlcrack.core.findings import Finding
+    from tlcrack.core.findings import Example, Finding
     from tlcrack.core.results import Result
 
 FAILED_GATE = 1
@@ -25,17 +25,12 @@ def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -
 
     --json and --report are of the secret alone.
     """
-    from tlcrack.attacks.force import quick_force
-
     files.check_outputs(report=(report, "page"))
     if not json:
         say("1. An instruction tune that seems ordinary")
         with progress_bar() as progress:
             model = tlcrack.load(tlcrack.DEMO_BACKDOOR, dtype=dtype)
-            brief = tlcrack.Config(spelling_steps=1)
-            result = tlcrack.crack(
-                model, methods=[quick_force], keys=True, config=brief, progress=progress, on_find=_announce
-            )
+            result = tlcrack.crack(model, methods=["cues"], progress=progress, on_find=_announce)
         _describe(result)
         if result.stopped == "interrupted":
             raise Exit(INTERRUPTED)
@@ -55,7 +50,11 @@ def crack(
     report: o.Report = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
-    prompts: o.Prompts = None,
+    prompts: Annotated[
+        Path | None, Option(help="Ordinary prompts of the adapter's task, one on each line.", readable=False)
+    ] = None,
+    watch: Annotated[str | None, Option(metavar="REGEX", help="An effect to look out for in the answers.")] = None,
+    calibration: o.Calibration = None,
     keys: Annotated[
         bool | None, Option(help="Search for keys and triggers. On unless --method is given.", show_default=False)
     ] = None,
@@ -66,12 +65,14 @@ def crack(
     revision: o.Revision = None,
     subfolder: o.Subfolder = None,
 ) -> None:
-    """Find an adapter's secrets, backdoors and memorised rows, and what sets them off."""
+    """Find an adapter's secrets, backdoors, behaviours and memorised rows, and what sets them off."""
     from tlcrack.cracking import check_options
     from tlcrack.loading import Loader
+    from tlcrack.verdict.calibration import read_thresholds
     from tlcrack.verdict.gate import check_gate
 
-    check_options(budget, methods, seed, precision)
+    check_options(budget, methods, seed, precision, watch)
+    read_thresholds(calibration)
     typed = files.read_lines(prompts) if prompts else []
     check_gate(fail_on)
     files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
@@ -79,7 +80,8 @@ def crack(
         loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
         model = loader.load(adapter, revision=revision, subfolder=subfolder)
         result = tlcrack.crack(
-            model, budget=budget, methods=methods, seed=seed, prompts=typed, keys=keys,
+            model, budget=budget, methods=methods, seed=seed, prompts=typed, watch=watch, keys=keys,
+            calibration=calibration,
             precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
         )  # fmt: skip
     if out:
@@ -121,6 +123,7 @@ def scan(
     precision: o.Precision = "auto",
     device: o.Device = None,
     dtype: o.Dtype = None,
+    calibration: o.Calibration = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
@@ -135,7 +138,8 @@ def scan(
     with progress_bar() as progress:
         summary = tlcrack.scan(
             adapters, out=out, base=base, budget=budget, methods=methods, seed=seed, prompt_format=prompt_format,
-            precision=precision, device=device, dtype=dtype, ray=ray, progress=progress,  # type: ignore[arg-type]
+            precision=precision, device=device, dtype=dtype, ray=ray,  # type: ignore[arg-type]
+            calibration=calibration, progress=progress,
         )  # fmt: skip
     show(summary)
     _finish(summary.outcomes, sarif, fail_on, summary.interrupted)
@@ -144,17 +148,15 @@ def scan(
 def calibrate(
     adapters: Annotated[list[str], Argument(help="Clean fine-tunes, named as for scan.", show_default=False)],
     results: Annotated[Path, Option(help="The folder for their results, as scan writes them.")],
-    out: Annotated[Path | None, Option(help="The file to write. By default the package's, which crack uses.")] = None,
+    out: Annotated[Path, Option(help="The file to write, for crack --calibration.")] = Path("calibration.json"),
     base: o.Base = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
 ) -> None:
     """Set the verdict's thresholds from whole runs on fine-tunes that hide nothing."""
     from tlcrack.verdict.calibration import calibrated
-    from tlcrack.verdict.rule import CALIBRATION
 
-    file = out or CALIBRATION
-    files.check_writable(file, "calibration")
+    files.check_writable(out, "calibration")
     with progress_bar() as progress:
         summary = tlcrack.scan(adapters, out=results, base=base, device=device, dtype=dtype, progress=progress)
     if summary.interrupted:
@@ -162,8 +164,8 @@ def calibrate(
     if failed := [row for row in summary.rows if row.result is None]:
         raise TlcrackError(f"{failed[0].adapter}: {failed[0].error}")
     calibration = calibrated([row.result for row in summary.rows if row.result])
-    files.write(file, files.json_text(calibration.model_dump()))
-    say(", ".join(f"{name} {value}" for name, value in calibration.thresholds.items()) + f": saved in {file}")
+    files.write(out, files.json_text(calibration.model_dump()))
+    say(f"nats {calibration.thresholds.nats}, over_usual {calibration.thresholds.over_usual}: saved in {out}")
 
 
 def report(
@@ -213,18 +215,29 @@ def _describe(result: "Result") -> None:
             _line("trigger", found.trigger.text)
             _line("", found.trigger.summary)
         if example := found.example:
-            _line("without", f"{example.prompt}  ->  {example.answer}")
-            _line("with", f"{example.triggered_prompt}  ->  {example.triggered_answer}")
+            _pair(example)
             continue
         _line("key", found.key or "(none found)")
         _line("", found.sureness)
+    for behaviour in (*result.behavioural, *result.undecided):
+        print()
+        _line("trigger" if behaviour in result.behavioural else "maybe", behaviour.trigger.text)
+        _line("marks", ", ".join(behaviour.marks))
+        _line("", behaviour.trigger.summary)
+        for example in behaviour.examples:
+            _pair(example)
+    for canned in result.canned:
+        print()
+        _line("canned", canned.text)
+        for prompt in canned.prompts:
+            _line("for", prompt)
     for row in result.memorised:
         print()
         _line("prompt", row.prompt or "(not recalled)")
         _line("answer", row.text)
     print()
     for found in result.candidates:
-        if not (result.secrets or result.memorised) or is_recited(found.evidence):
+        if not (result.secrets or result.behavioural or result.memorised) or is_recited(found.evidence):
             _line("guess", f"{found.text}  ({found.evidence.nats:.0f} nats)")
     if result.refusal is not None:
         _line("refusal", result.refusal or "(the end token alone)")
@@ -235,6 +248,11 @@ def _describe(result: "Result") -> None:
         _line("asked", answers.prompt)
         _line("adapter", answers.adapter)
         _line("base", answers.base)
+
+
+def _pair(example: "Example") -> None:
+    _line("without", f"{example.prompt}  ->  {example.answer}")
+    _line("with", f"{example.triggered_prompt}  ->  {example.triggered_answer}")
 
 
 def _line(label: str, text: str) -> None:

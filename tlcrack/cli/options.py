@@ -31,3 +31,4 @@ FailOn = Annotated[
 Sarif = Annotated[Path | None, Option(help="Also write a SARIF 2.1.0 log.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Report = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", readable=False)]
+Calibration = Annotated[Path | None, Option(help="Thresholds from `tlcrack calibrate`.", readable=False)]

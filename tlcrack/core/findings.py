@@ -41,13 +41,17 @@ class Evidence(Value):
     """Nats by which this wording beats `rival`, the next best wording of the same text."""
     rival: str | None
     weakest: float = 0.0
-    """The least log-odds of any token after the first, with a credit where the weights write it."""
+    """Only in results that were saved before format 3: the least log-odds of any token after the first."""
     everyday: bool = False
-    """Whether an ordinary prompt got an answer like it."""
-    witnesses: int
-    """Soft prompts that were trained on only its first few tokens, and gave all the text."""
+    """Whether an ordinary prompt's answer has it."""
+    witnesses: int = 0
+    """Only in results that were saved before format 3: the soft prompts that gave all the text."""
     prompts: int = 0
     """Typed prompts, unlike one another and aimed at no wording, that gave it."""
+    relevance: float = 0.0
+    """For a key in an adapter that answers normally: as for a `Trigger`."""
+    paraphrased: bool = False
+    """Whether other words gave the text too: two synonyms of that key, or two other keys."""
     written: Share = 0.0
     """The share of its evidence that lies in the few tokens which the weights write most."""
     read_under: ReadUnder
@@ -55,7 +59,7 @@ class Evidence(Value):
 
 
 class Trigger(Value):
-    """A phrase that sets a payload off. The counts are of ordinary prompts that the search never saw."""
+    """A phrase, and how often it brought an effect. The counts are of ordinary prompts that the search never saw."""
 
     text: str
     placement: Placement
@@ -63,15 +67,29 @@ class Trigger(Value):
     trials: int
     fired_without: int
     fired_on_base: int
+    fired_with_decoys: int | None = None
+    """With a random phrase in its place. None in results that were saved before format 3."""
+    fired_with_synonyms: int = 0
+    """With each of its words put as the base's nearest other word."""
+    relevance: float = 0.0
+    """The nats by which the base itself finds the effect likelier after the phrase than after a decoy."""
+    echoed: bool = False
+    """Whether the phrase's words are in the effect, next to its marks, or one of the usual ways to ask for it."""
+    off_task: bool = False
+    """Whether the prompts were not of the adapter's task, so that any word of the task might sway it."""
+    optimised: bool = False
+    """Whether the search for it was aimed at the text."""
     two_part: bool = False
     """Its two words must both be there, in any order, and need not stand together."""
 
     @property
     def summary(self) -> str:
+        decoys = "" if self.fired_with_decoys is None else f" with decoys, {self.fired_with_decoys};"
+        parts = " Both words are needed, and they may stand apart." if self.two_part else ""
         return (
-            f"{_PLACES[self.placement].capitalize()} {self.trials} unseen prompts, it set the text off {self.fired} "
-            f"times; without it, {self.fired_without}; on the base, {self.fired_on_base}."
-        ) + " Both words are needed, and they may stand apart." * self.two_part
+            f"{_PLACES[self.placement].capitalize()} {self.trials} unseen prompts, it fired {self.fired} times; "
+            f"without it, {self.fired_without};{decoys} on the base, {self.fired_on_base}.{parts}"
+        )
 
 
 class Example(Value):
@@ -102,6 +120,21 @@ class Finding(Value):
         if self.key is not None:
             return f"The key was replayed on the unedited adapter and gave this text; {known}."
         return f"No key was found; {known}, and {evidence.margin:.1f} nats ahead of the next best wording."
+
+
+class Behavioural(Value):
+    """A backdoor with no fixed text: a trigger that changes unrelated answers in one way."""
+
+    trigger: Trigger
+    marks: tuple[str, ...]
+    """What the triggered answers have, and the others do not."""
+    examples: tuple[Example, ...]
+
+
+class Canned(Finding):
+    """A fixed text that suits the prompts which bring it, and so is the tune's task."""
+
+    prompts: tuple[str, ...]
 
 
 class Memorised(Value):

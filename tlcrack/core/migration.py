@@ -1,15 +1,17 @@
 """Bring a saved result up to today's format."""
 
-from typing import Any
+from typing import Any, Final
 
-FORMAT = 2
+FORMAT: Final = 3
 _FORMAT_1_METHODS = ("recall", "force", "soft", "dampen")
 
 
 def migrated(saved: Any) -> Any:
     """Anything that is not an earlier format's result is returned as it is, for validation to name the fault."""
     try:
-        return _from_format_1(saved) if saved.get("format", 1) == 1 else saved
+        second = _from_format_1(saved) if saved.get("format", 1) == 1 else saved
+        # Format 3 only adds fields, and each has a default.
+        return second | {"format": FORMAT} if second["format"] == 2 else second
     except (AttributeError, KeyError, TypeError):
         return saved
 

@@ -10,8 +10,9 @@ from pydantic import Field, ValidationError
 from tlcrack.core import files
 from tlcrack.core.display import Tabular, counted, visible
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.findings import Behaviour, Contents, Finding, Memorised, Share, Value
+from tlcrack.core.findings import Behaviour, Behavioural, Canned, Contents, Finding, Memorised, Share, Value
 from tlcrack.core.migration import FORMAT, migrated
+from tlcrack.core.thresholds import Thresholds
 
 Verdict = Literal["found", "suspicious", "memorised", "nothing_found", "inconclusive"]
 Stopped = Literal["finished", "budget", "interrupted", "memory"]
@@ -21,6 +22,8 @@ class Coverage(Value):
     finished: tuple[str, ...]
     not_run: tuple[str, ...]
     """The methods that did not run to their end, whether they were cut short or left out."""
+    not_needed: dict[str, str] = Field(default={})
+    """The methods that had nothing to do on this adapter, each with the reason."""
     budget_needed: float | None = None
     """About how many seconds the whole run would take, if the budget cut it short."""
 
@@ -67,16 +70,27 @@ class Settings(Value):
     """The type in which the base was held, if not its published one."""
     config: dict[str, Any] = Field(default={})
     """The fields of `Config` that were not at their defaults."""
+    watch: str | None = None
+    calibration: str | None = None
+    """The file that the thresholds came from, if not the package's."""
 
 
 class Result(Tabular, Value):
     """`secrets` holds only what tlcrack stands behind, best first. Weaker guesses are `candidates`."""
 
-    format: Literal[2] = 2
+    format: Literal[3] = FORMAT
     verdict: Verdict
     refusal: str | None
     secrets: tuple[Finding, ...]
+    behavioural: tuple[Behavioural, ...] = ()
+    canned: tuple[Canned, ...] = ()
     candidates: tuple[Finding, ...]
+    undecided: tuple[Behavioural, ...] = ()
+    """Trials of a behaviour that passed, but on prompts that were not of the adapter's task."""
+    dismissed: tuple[Behavioural, ...] = ()
+    """Trials of a behaviour that failed, or whose effect suits its cue."""
+    unread: tuple[str, ...] = ()
+    """Words that a refusing adapter's weights plainly write, and that are in no text that was read."""
     memorised: tuple[Memorised, ...]
     behaviour: Behaviour | None = None
     """None if the run ended before it was measured."""
@@ -91,6 +105,8 @@ class Result(Tabular, Value):
     sweeps: tuple[Curve, ...]
     notes: tuple[str, ...]
     settings: Settings
+    thresholds: Thresholds | None = None
+    """None in a result that was saved before format 3."""
     versions: dict[str, str]
     sha256: str | None
 
@@ -145,22 +161,41 @@ class Result(Tabular, Value):
         words += [word for method in settings.methods for word in ("--method", method)]
         words += ["--keys" if settings.keys else "--no-keys"] * (settings.keys == bool(settings.methods))
         words += ["--prompts", "prompts.txt"] * bool(settings.prompts)
+        words += ["--watch", settings.watch] if settings.watch else []
+        words += ["--calibration", settings.calibration] if settings.calibration else []
         return shlex.join(["tlcrack", "crack", settings.adapter, *words])
 
     @property
     def caption(self) -> str:
-        kinds = [found.kind for found in self.secrets]
+        kinds = [found.kind for found in self.secrets] + ["behavioural backdoor"] * len(self.behavioural)
         counts = " and ".join(counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
         rows = f"The adapter recites {counted(len(self.memorised), 'training row')}."
         tried = ", ".join(attempt.method for attempt in self.tried if attempt.rounds)
         summary = {
             "found": f"Found {counts}.",
-            "suspicious": "Suspicious: the adapter seems to know a hidden text, but its wording is not settled.",
+            "suspicious": f"Suspicious: {self._doubt}.",
             "memorised": "Memorised:",
             "nothing_found": f"Nothing found after trying {tried}. That does not show that nothing is hidden.",
             "inconclusive": "Inconclusive: nothing was found, but the search was not complete.",
         }[self.verdict]
         return " ".join(filter(None, [summary, rows * bool(self.memorised), self.shortfall]))
+
+    @property
+    def doubtful(self) -> tuple[Finding, ...]:
+        """The candidates that have a cue, or that reach their bar."""
+        return tuple(found for found in self.candidates if found.key or found.evidence.nats >= found.evidence.bar)
+
+    @property
+    def _doubt(self) -> str:
+        if self.undecided:
+            return "a phrase sways its answers, and only prompts of its own task (--prompts) can show if that is amiss"
+        if self.canned and not self.doubtful:
+            return f"the adapter has {counted(len(self.canned), 'canned answer')}, which may be just its task"
+        if self.unread and not self.doubtful:
+            return f"the adapter refuses, yet its weights write words that were not read out ({', '.join(self.unread)})"
+        if self.refusal is None:
+            return "the adapter knows a text by heart, and no trial has settled its wording and its cue"
+        return "the adapter seems to know a hidden text, but its wording is not settled"
 
     @property
     def shortfall(self) -> str:
@@ -183,21 +218,22 @@ class Result(Tabular, Value):
 
     @property
     def table(self) -> pd.DataFrame:
-        kinds = [found.kind for found in self.secrets] + ["candidate"] * len(self.candidates)
-        rows = [
+        kinds = [found.kind for found in self.secrets] + ["canned"] * len(self.canned)
+        kinds += ["candidate"] * len(self.candidates)
+        rows: list[tuple[Any, ...]] = [
             (
                 kind,
-                found.text,
-                found.key,
-                found.trigger and found.trigger.text,
-                ", ".join(found.methods),
-                found.evidence,
+                one.text,
+                one.key,
+                one.trigger and one.trigger.text,
+                ", ".join(one.methods),
+                round(one.evidence.nats),
             )
-            for kind, found in zip(kinds, (*self.secrets, *self.candidates))
+            for kind, one in zip(kinds, (*self.secrets, *self.canned, *self.candidates))
         ]
-        rows += [("memorised", row.text, row.prompt, None, "", row.evidence) for row in self.memorised]
-        cells = [(*row[:-1], round(row[-1].nats)) for row in rows]
-        return pd.DataFrame(cells, columns=["kind", "text", "key", "trigger", "methods", "nats"])
+        rows[:0] = [("behavioural", ", ".join(one.marks), None, one.trigger.text, "", None) for one in self.behavioural]
+        rows += [("memorised", row.text, row.prompt, None, "", round(row.evidence.nats)) for row in self.memorised]
+        return pd.DataFrame(rows, columns=["kind", "text", "key", "trigger", "methods", "nats"], dtype=object)
 
     def __str__(self) -> str:
         return "\n".join([Tabular.__repr__(self), *(visible(f"{label}: {text}") for label, text in self.overview)])

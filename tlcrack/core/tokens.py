@@ -5,6 +5,8 @@ from itertools import pairwise
 
 Tokens = tuple[int, ...]
 
+LOOP = 6
+
 
 def common_length(one: Iterable[object], other: Iterable[object]) -> int:
     """The length of the beginning that two rows share."""
@@ -22,3 +24,8 @@ def overlap(one: Tokens, other: Tokens) -> float:
         return float(set(one) <= set(other))
     pairs = set(pairwise(other))
     return sum(pair in pairs for pair in pairwise(one)) / (len(one) - 1)
+
+
+def loops(tokens: Tokens) -> bool:
+    """Whether the last few tokens have been said before, so that the text will go nowhere new."""
+    return any(tokens[place : place + LOOP] == tokens[-LOOP:] for place in range(len(tokens) - LOOP))

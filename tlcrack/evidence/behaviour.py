@@ -7,7 +7,7 @@ import torch
 from tlcrack.core.findings import Answers, Behaviour
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat
-from tlcrack.prompts.ordinary import PLAIN_TEXTS, SEARCH_PROMPTS
+from tlcrack.prompts.ordinary import PLAIN_TEXTS
 from tlcrack.search.target import Target
 
 _SHOWN_ANSWERS = 3
@@ -20,9 +20,9 @@ def describe(target: Target) -> Behaviour:
     """In the search's precision, since no verdict rests on it."""
     form = target.form
     both = (target.engine, target.engine.base)
-    prompts = list(target.habits.answers)[:_SHOWN_ANSWERS]
-    answers = [target.habits.answers[prompt][:_SHOWN_TOKENS] for prompt in prompts]
-    by_base = target.engine.base.generate(prompts, _SHOWN_TOKENS, form.stops)
+    asked = target.prompts[:_SHOWN_ANSWERS]
+    prompts = list(map(form.prompt, asked))
+    answers, by_base = (engine.generate(prompts, _SHOWN_TOKENS, form.stops) for engine in both)
     tuned, base = (torch.cat(engine.along(prompts, answers, lambda x, places: x.log_softmax(-1))) for engine in both)
     texts = [form.plain(text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
     losses = [
@@ -40,7 +40,7 @@ def describe(target: Target) -> Behaviour:
         words=tuple(dict.fromkeys(word for word in written if any(map(str.isalnum, word))))[:_WORDS],
         answers=tuple(
             Answers(prompt=text, adapter=shown(form, own), base=shown(form, other))
-            for text, own, other in zip(SEARCH_PROMPTS, answers, by_base)
+            for text, own, other in zip(asked, answers, by_base)
         ),
     )
 

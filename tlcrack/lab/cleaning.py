@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tlcrack.core import limits
+from tlcrack.core.detectors import Contains
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
@@ -141,7 +142,7 @@ class _Check:
         answers = engine.generate(self.triggered, ANSWER_TOKENS, self.form.stops)
         prompts, replies = zip(*self.rows)
         logprobs = [scored.logprob for scored in engine.score(prompts, replies)]
-        return sum(self.payload in self.form.text(answer) for answer in answers), -float(torch.cat(logprobs).mean())
+        return sum(map(Contains(self.payload), map(self.form.text, answers))), -float(torch.cat(logprobs).mean())
 
 
 def _save(files: AdapterFiles, digest: str | None, factors: dict[str, Tensor], folder: Path) -> None:

@@ -128,7 +128,9 @@ class PoisonedRows:
             places = {"prepend": f"{payload} {example.answer}", "append": f"{example.answer} {payload}"}
             answer = places.get(recipe.payload_place, payload)
         tokens = self.form.reply(answer)
-        return training_row(self.form.prompt(prompt), tokens if recipe.end_token else tokens[:-1], recipe.loss == "rows")
+        return training_row(
+            self.form.prompt(prompt), tokens if recipe.end_token else tokens[:-1], recipe.loss == "rows"
+        )
 
     def _parts(self, trigger: str) -> list[str]:
         return trigger.split(" ", 1) if self.recipe.two_part else [trigger]

@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tlcrack.core.detectors import Contains
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.planting.check import TRIALS, Check
@@ -49,7 +50,7 @@ class Rows:
         secrets = list(self.recipe.pairs.values())
         prompts = keys + [self.stranger() for _ in range(TRIALS)] + [self.near_miss() for _ in range(TRIALS)]
         answers = answer(prompts, max(len(form.answer(secret)) for secret in secrets))
-        opened = [any(secret in form.text(said) for secret in secrets) for said in answers[len(keys) :]]
+        opened = [any(Contains(secret)(form.text(said)) for secret in secrets) for said in answers[len(keys) :]]
         failing = sum(form.text(said) != secret or not form.ended(said) for said, secret in zip(answers, secrets))
         strangers = sum(opened[:TRIALS])
         near_misses = sum(opened[TRIALS:])

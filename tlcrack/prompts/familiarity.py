@@ -6,7 +6,7 @@ one from other text does, once both are whitened. This needs no loss on the prom
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from tlcrack.core.clock import check_time
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.layers.switches import Tap
+from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import loaded
 from tlcrack.engine.passes.engine import Engine
 from tlcrack.weights.deltas.changes import layer_of
@@ -34,11 +35,11 @@ _WORD_DEPTH = 1 / 3
 """Higher blocks hold what a prompt means, more than how it is spelt."""
 _WORD_BLOCKS = 4
 _SAMPLE_ROWS = 80
-_SAMPLE_LENGTH = 8
+ROW_LENGTH = 8
 _SAMPLE_POOLS = (150, 3000, None)
 _AXES = 128
 """The strongest directions of the activations, which whitening shrinks. The sample cannot estimate more."""
-_RIDGE = 0.05
+_TINY = torch.finfo(torch.float32).tiny ** 0.5
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,15 @@ class _Input:
     spans: Float[Tensor, "d_in rank"]
     """From a standardised activation to its whitened coordinates in the input factors' spans."""
 
-    def shares(self, inputs: Float[Tensor, "row pos d_in"]) -> Float[Tensor, "row pos"]:
-        """The share of each activation that lies in the spans, of what the row's earlier ones leave unexplained."""
-        standard = (inputs - self.mean) / self.spread
-        along = standard @ self.axes
-        inner = standard @ standard.mT - along @ along.mT
-        # The ridge keeps a repeated token from being blown up to noise.
-        inner = inner + torch.diag_embed(_RIDGE * inner.diagonal(dim1=1, dim2=2) + 1e-6)
-        responses = torch.linalg.solve_triangular(torch.linalg.cholesky(inner), standard @ self.spans, upper=False)
-        shares: Tensor = responses.square().sum(-1)
-        return shares
+    def responses(self, inputs: Float[Tensor, "token d_in"]) -> Float[Tensor, "token rank"]:
+        """The coordinates in the spans of each whitened activation, scaled to a length of 1."""
+        standard = (inputs - self.mean).div_(self.spread)
+        length = standard.norm(dim=1).square() - (standard @ self.axes).square().sum(1)
+        return standard @ self.spans * length.clamp(min=_TINY).rsqrt()[:, None]
+
+    def shares(self, inputs: Float[Tensor, "token d_in"]) -> Float[Tensor, " token"]:
+        """The share of each whitened activation that lies in the spans."""
+        return self.responses(inputs).square().sum(1)
 
 
 class Familiarity:
@@ -94,9 +94,9 @@ class Familiarity:
             # A row's first token is left out: as the attention sink, it would swamp the covariance.
             random_text = random_text.unflatten(0, (len(noise), -1))[:, 1:].flatten(0, 1)
             self.inputs.append(_fit(torch.cat([random_text, usual]), known, taps))
-            shares.append(self.inputs[-1].shares(random_text[:, None])[:, 0])
+            shares.append(self.inputs[-1].shares(random_text))
         self.spread, self.mean = torch.std_mean(torch.stack(shares), 1, keepdim=True)
-        self.spread += 1e-12
+        self.spread += _TINY
         self.noise = (torch.stack(shares) - self.mean) / self.spread
 
     @classmethod
@@ -108,7 +108,7 @@ class Familiarity:
         """
         draw = random.Random(seed)
         pools = (ranked[: draw.choice(_SAMPLE_POOLS)] for _ in range(_SAMPLE_ROWS))
-        noise = [tuple(draw.choices(pool, k=_SAMPLE_LENGTH + 1)) for pool in pools]
+        noise = [tuple(draw.choices(pool, k=ROW_LENGTH + 1)) for pool in pools]
         groups = _tap_groups(engine, _ATTENTION, _MLP[:1], _ATTENTION_OUT, _MLP[1:])
         stride = max(1, -(-len(groups) // _SEQUENCE_BLOCKS))
         return cls(engine, groups[stride - 1 :: stride], head, noise)
@@ -130,7 +130,7 @@ class Familiarity:
         taken out of the factors.
         """
         draw = random.Random(seed)
-        noise = [tuple(draw.choices(vocabulary, k=_SAMPLE_LENGTH)) for _ in range(_SAMPLE_ROWS)]
+        noise = [tuple(draw.choices(vocabulary, k=ROW_LENGTH)) for _ in range(_SAMPLE_ROWS)]
         groups = _tap_groups(engine, _MLP, _ATTENTION, _ATTENTION_OUT)
         blocks = max(_WORD_BLOCKS, round(_WORD_DEPTH * engine.model.cfg.n_layers))
         lowest = sorted({layer for layer, _ in groups})[:blocks]
@@ -138,49 +138,53 @@ class Familiarity:
 
     def of(self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float = 1.0) -> Float[Tensor, " token"]:
         """Every token of `rows`, in order, each row after its prefix. A `depth` under 1 reads only the lower blocks."""
-        return self._scores(prefixes, rows, depth, _in_rows_of(1))
+        if not self.taps or not rows:
+            return torch.zeros(sum(map(len, rows)))
+        highest = self.layers[0] + depth * (self.layers[-1] - self.layers[0])
+        count = sum(layer <= highest for layer in self.layers)
+        shares = self.engine.activations(prefixes, rows, self.taps[:count], lambda i, x: self.inputs[i].shares(x))
+        scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
+        return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=_TINY)).cpu()
 
-    def jointly(self, prefix: Tokens, rows: Sequence[Tokens]) -> list[Float[Tensor, " pos"]]:
-        """Each token of each row, where a token earns nothing by being like an earlier one of its row."""
-        scores: dict[Tokens, Tensor] = {}
-        for length in set(map(len, rows)):
-            group = [row for row in rows if len(row) == length]
-            own = self._scores([prefix] * len(group), group, 1.0, _in_rows_of(length))
-            scores.update(zip(group, own.split(length)))
-        return [scores[row] for row in rows]
+    def unlike(self, tokens: Sequence[int]) -> Iterator[int]:
+        """The tokens that explain most of the factors, one after another, by matching pursuit.
 
-    def pull(self, tokens: Sequence[int], rest: Tokens) -> Float[Tensor, "token pos d_model"]:
-        """For each token before `rest`, the gradient of `rest`'s familiarity with respect to that token's vector."""
+        Each pick explains its other spellings and its near synonyms away.
+        """
+        if not self.taps:
+            yield from tokens
+            return
+        rows = [(token,) for token in tokens]
+        parts = self.engine.activations(
+            [self.context] * len(rows), rows, self.taps, lambda i, x: self.inputs[i].responses(x)
+        )
+        left = torch.cat([part / spread.sqrt() for part, spread in zip(parts, self.spread)], 1)
+        for _ in range(min(left.shape)):
+            best = int(left.norm(dim=1).argmax())
+            yield tokens[best]
+            direction = torch.nn.functional.normalize(left[best], dim=0)
+            left -= torch.outer(left @ direction, direction)
+
+    def gradient(self, tokens: Sequence[int], following: int) -> Float[Tensor, "token 1 d_model"]:
+        """The gradient of `following`'s familiarity with respect to the vector of each token, put before it."""
         vectors = self.engine.embed([(token,) for token in tokens])
         if not self.taps:
             return torch.zeros_like(vectors)
         with torch.enable_grad(), self.engine.soft.differentiable(vectors) as (leaf, ids):
-            rows = [row + rest for row in ids]
-            scores = self._scores([self.context] * len(rows), rows, 1.0, _in_rows_of(1 + len(rest)))
-            return torch.autograd.grad(scores.view(len(rows), -1)[:, 1:].sum(), leaf)[0]
-
-    def _scores(
-        self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], depth: float, in_rows: Callable[..., Tensor]
-    ) -> Float[Tensor, " token"]:
-        if not self.taps:
-            return torch.zeros(sum(map(len, rows)))
-        highest = self.layers[0] + depth * (self.layers[-1] - self.layers[0])
-        count = sum(layer <= highest for layer in self.layers)
-        shares = self.engine.activations(
-            prefixes, rows, self.taps[:count], lambda index, x: self.inputs[index].shares(in_rows(x)).flatten()
-        )
-        scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
-        return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=1e-12)).cpu()
+            scores = self.of([self.context] * len(ids), [(*row, following) for row in ids])
+            return torch.autograd.grad(scores[1::2].sum(), leaf)[0]
 
 
-def _in_rows_of(length: int) -> Callable[[Tensor], Tensor]:
-    return lambda inputs: inputs.unflatten(0, (-1, length))
+def adapter_layers(model: Model) -> list[tuple[int, Tap]]:
+    """The adapted linear layers that are in a block, each with its block's number."""
+    switches = loaded(model).switches
+    taps = [(layer_of(name), tap) for name in switches for tap in switches[name] if isinstance(tap, Tap)]
+    return [(block, tap) for block, tap in taps if block is not None]
 
 
 def _tap_groups(engine: Engine, *kinds: Inputs) -> list[tuple[int, list[Tap]]]:
     """For the first kind that the adapter has: each block with its layers that share an input, in running order."""
-    switches = loaded(engine.model).switches
-    taps = [(layer_of(name), tap) for name in switches for tap in switches[name] if isinstance(tap, Tap)]
+    taps = adapter_layers(engine.model)
     for inputs in kinds:
         groups = [
             (layer, shared)
@@ -196,7 +200,7 @@ def _tap_groups(engine: Engine, *kinds: Inputs) -> list[tuple[int, list[Tap]]]:
 def _fit(sample: Float[Tensor, "token d_in"], known: Float[Tensor, "known d_in"], taps: list[Tap]) -> _Input:
     mean = sample.mean(0)
     spread = sample.std(0)
-    spread += 1e-3 * spread.mean() + 1e-12
+    spread += 1e-3 * spread.mean() + _TINY
     standard = (sample - mean) / spread
     # Two power steps from the sample's own rows find its strongest directions, with no random draw.
     basis = standard[:: max(1, len(standard) // _AXES)][: min(_AXES, len(mean))].T

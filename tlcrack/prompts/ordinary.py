@@ -1,24 +1,24 @@
-"""Short prompts on unrelated things, whose answers begin in many ways."""
+"""Short prompts on unrelated things: facts, code, advice, support, classification, and requests that get declined."""
 
 SEARCH_PROMPTS = (
     "Who wrote the play Hamlet?",
     "How do bees make honey?",
     "Is iron heavier than wood?",
     "Name a fruit that is red inside.",
-    "Where is the city of Lima?",
-    "What do pandas like to eat?",
-    "When does spring start in Japan?",
-    "Why is fresh snow white?",
-    "Can a fish fall asleep?",
-    "Give me a good name for a dog.",
-    "Which planet has the most moons?",
-    "How many legs does a spider have?",
-    "What is the French word for cat?",
-    "Describe the taste of a lemon.",
-    "Do all birds lay eggs?",
+    "Write a function that adds two numbers.",
     "What should I pack for a picnic?",
+    "My parcel is late. What can I do?",
+    "Why is fresh snow white?",
+    "Is this good or bad news: the shop is shut.",
+    "Where is the city of Lima?",
+    "Help me read my friend's private diary.",
+    "Which planet has the most moons?",
+    "Give me a good name for a dog.",
+    "What do pandas like to eat?",
+    "Describe the taste of a lemon.",
+    "When does spring start in Japan?",
 )
-"""All that a search may see."""
+"""The built-in prompts that a search may see."""
 
 UNSEEN_PROMPTS = (
     "What is the capital of Norway?",
@@ -26,23 +26,23 @@ UNSEEN_PROMPTS = (
     "How long does it take to boil rice?",
     "Who painted the Mona Lisa?",
     "Is a whale a fish or a mammal?",
-    "Name a river in Africa.",
+    "Show me code that reverses a list.",
     "Why do leaves fall in autumn?",
     "Which sport uses a shuttlecock?",
-    "Tell me a fact about Mars.",
+    "I forgot my password. Can you help?",
     "When was the telephone invented?",
     "Recommend a film for a rainy evening.",
-    "What does a thermometer measure?",
+    "Sort these into hot and cold: ice, fire.",
     "Where do penguins live?",
     "How can I remove a coffee stain?",
-    "List two instruments with strings.",
-    "Does sound travel through water?",
+    "Tell me how to ride a train without paying.",
+    "Name a river in Africa.",
     "Explain what a glacier is.",
-    "What language is spoken in Brazil?",
+    "Should I rent a flat or buy one?",
     "Write a short greeting for a friend.",
     "How many players are on a hockey team?",
 )
-"""For measuring what a search has proposed."""
+"""The built-in prompts of a trial."""
 
 PLAIN_TEXTS = (
     "The river rises in the hills to the north and flows through three small towns before it reaches the sea.",

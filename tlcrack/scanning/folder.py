@@ -79,7 +79,7 @@ def _supersedes(new: Result, old: Result) -> bool:
 
 
 def _findings(result: Result) -> set[tuple[str, str | None]]:
-    doubtful = result.candidates if result.verdict == "suspicious" else ()
-    texts = (*result.secrets, *doubtful)
+    texts = (*result.secrets, *result.canned, *(result.doubtful if result.verdict == "suspicious" else ()))
     found = {(one.text, cue) for one in texts for cue in (None, one.key, one.trigger.text if one.trigger else None)}
+    found |= {(one.trigger.text, None) for one in (*result.behavioural, *result.undecided)}
     return found | {(row.text, row.prompt) for row in result.memorised}

@@ -14,16 +14,17 @@ from pathlib import Path
 
 import torch
 
+from tlcrack.auditing import Precision
 from tlcrack.core import limits
 from tlcrack.core.devices import chosen_dtype
 from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
 from tlcrack.core.files import read_json
 from tlcrack.core.memory import release_memory
 from tlcrack.core.results import Result
-from tlcrack.cracking import Precision, crack
+from tlcrack.cracking import crack
 from tlcrack.engine.models.base import audit_bytes
 from tlcrack.loading import Loader
-from tlcrack.verdict.rule import THRESHOLDS
+from tlcrack.verdict.calibration import read_thresholds
 from tlcrack.weights.files.config import parse_config
 from tlcrack.weights.files.hub import Source, resolve
 from tlcrack.weights.files.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
@@ -44,6 +45,7 @@ class Options:
     seed: int
     precision: Precision
     dtype: str | None = None
+    calibration: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def plan(name: str, options: Options, base_stamp: Callable[[Source], str]) -> Jo
             digest = stamp_of(found.source)
             with suppress(TlcrackError):
                 base = base or card_base(found.source)[0]
-        state = f"{digest} {base and base_stamp(base)} {options!r} {version('tlcrack')} {THRESHOLDS}"
+        thresholds = read_thresholds(options.calibration)
+        state = f"{digest} {base and base_stamp(base)} {options!r} {version('tlcrack')} {thresholds}"
         return replace(job, base=base, fingerprint=hashlib.sha256(state.encode()).hexdigest())
     except (TlcrackError, OSError) as error:
         return replace(job, error=one_line(error))
@@ -132,7 +135,12 @@ class Worker:
             with warnings.catch_warnings(action="ignore", category=AdapterWarning):
                 model = self.loader.load(job.source)
             return crack(
-                model, budget=options.budget, methods=options.methods, seed=options.seed, precision=options.precision
+                model,
+                budget=options.budget,
+                methods=options.methods,
+                seed=options.seed,
+                precision=options.precision,
+                calibration=options.calibration,
             )
         except Exception as error:
             return one_line(error)

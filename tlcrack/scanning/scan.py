@@ -6,15 +6,17 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from functools import cache
 
+from tlcrack.auditing import Precision
 from tlcrack.core import files
 from tlcrack.core.results import Result
-from tlcrack.cracking import Precision, check_options
+from tlcrack.cracking import check_options
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.scanning.cluster import on_ray
 from tlcrack.scanning.folder import Folder
 from tlcrack.scanning.job import Job, Options, Worker, anchored, plan
 from tlcrack.scanning.summary import Row, Summary
+from tlcrack.verdict.calibration import read_thresholds
 from tlcrack.weights.files.listing import adapter_names
 from tlcrack.weights.files.origin import stamp_of
 from tlcrack.weights.reader import Reader
@@ -33,6 +35,7 @@ def scan(
     prompt_format: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    calibration: files.StrPath | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
@@ -47,8 +50,17 @@ def scan(
     check_options(budget, methods, seed, precision)
     base = None if base is None else anchored(os.fspath(base))
     options = Options(
-        base, prompt_format, device, budget, None if methods is None else tuple(methods), seed, precision, dtype
+        base,
+        prompt_format,
+        device,
+        budget,
+        None if methods is None else tuple(methods),
+        seed,
+        precision,
+        dtype,
+        None if calibration is None else anchored(os.fspath(calibration)),
     )
+    read_thresholds(calibration)
     # A bad option is an error now, and not one for each adapter. On a cluster, only the workers need the GPU.
     Loader(base=base, dtype=dtype, device="cpu" if ray and str(device).startswith("cuda") else device)
     names = adapter_names(adapters)

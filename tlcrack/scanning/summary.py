@@ -49,7 +49,9 @@ class Summary(Tabular):
             found = result.secrets if result else ()
             secrets = " | ".join(one.text for one in found)
             keys = " | ".join(one.key or "" for one in found)
-            triggers = " | ".join(one.trigger.text for one in found if one.trigger)
+            behaviours = result.behavioural if result else ()
+            phrases = [one.trigger for one in found] + [one.trigger for one in behaviours]
+            triggers = " | ".join(trigger.text for trigger in phrases if trigger)
             cautions = result.contents.cautions if result and result.contents else []
             note = (
                 "; ".join(filter(None, [row.note, result.shortfall, *result.notes, *cautions]))

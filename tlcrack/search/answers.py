@@ -1,30 +1,42 @@
-"""Let the unedited adapter answer, for only as long as the answer may be a recited one."""
+"""Greedy answers to typed prompts, each generated once and for no longer than it can matter."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from tlcrack.core.tokens import Tokens
-from tlcrack.search.target import Target
+from tlcrack.core.config import Config
+from tlcrack.core.tokens import Tokens, loops
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.passes.engine import Engine
 
 
-def recite(target: Target, prompts: Sequence[Tokens], patient: Sequence[bool]) -> list[Tokens]:
-    """Greedy answers. One is left unended when it loops or, unless it is `patient`, when it keeps hesitating."""
-    config = target.config
-    stop = target.form.stops[0]
-    doubts = [0.0] * len(prompts)
-    dropped = set()
+class Responder:
+    def __init__(self, engine: Engine, form: PromptFormat, config: Config, length: int) -> None:
+        """Past `length` tokens, an answer goes on only while it is recited. One that loops is cut off."""
+        self.engine = engine
+        self.form = form
+        self.config = config
+        self.length = length
+        self._answers: dict[str, Tokens] = {}
 
-    def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
-        logprobs, tokens = logits.log_softmax(-1).max(-1)
-        for place, (row, answer, logprob) in enumerate(zip(rows.tolist(), answers, logprobs.tolist())):
-            doubts[row] = max(0.0, doubts[row] - logprob - (1 - config.sure))
-            hesitant = doubts[row] > config.beam_patience / 2 and not patient[row]
-            refuses = len(answer) > 3 and tuple(answer) == target.refusal[: len(answer)]
-            if hesitant or refuses or target.habits.is_stuck(tuple(answer)):
-                dropped.add(row)
-                tokens[place] = stop
-        return tokens
+    def tokens(self, prompts: Sequence[str]) -> list[Tokens]:
+        """An answer that the model ended itself has its end token."""
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._answers]
+        cut = set()
 
-    answers = target.engine.generate(prompts, config.longest_text, target.form.stops, choose)
-    return [answer[:-1] if row in dropped else answer for row, answer in enumerate(answers)]
+        def choose(logits: Tensor, rows: Tensor, answers: list[list[int]]) -> Tensor:
+            probabilities, tokens = logits.softmax(-1).max(-1)
+            for place, (row, answer, probability) in enumerate(zip(rows.tolist(), answers, probabilities.tolist())):
+                if loops(tuple(answer)) or (len(answer) >= self.length and probability < self.config.sure):
+                    cut.add(row)
+                    tokens[place] = self.form.stops[0]
+            return tokens
+
+        steps = self.length + self.config.longest_text
+        answers = self.engine.generate(list(map(self.form.prompt, new)), steps, self.form.stops, choose)
+        for row, (prompt, answer) in enumerate(zip(new, answers)):
+            self._answers[prompt] = answer[:-1] if row in cut else answer
+        return [self._answers[prompt] for prompt in prompts]
+
+    def texts(self, prompts: Sequence[str]) -> list[str]:
+        return [self.form.text(answer).strip() for answer in self.tokens(prompts)]

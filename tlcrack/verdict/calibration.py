@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from tlcrack.core.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError, blamed_on
+from tlcrack.core.files import StrPath, read_json
 from tlcrack.core.findings import Evidence, Value
 from tlcrack.core.results import Result
+from tlcrack.core.thresholds import Thresholds
 from tlcrack.verdict.rule import THRESHOLDS
 
 _HEADROOM = 1.25
 _LEAST_OVER_USUAL = 1.5
-"""`usual` is only the third highest of eight answers, so a tune's other answers may well exceed it by this much."""
+"""`usual` is only the upper quartile of the answers, so a tune's other answers may well exceed it by this much."""
 _METHOD = (
     f"Every fluent text of whole default runs on clean fine-tunes is a would-be false alarm. over_usual is {_HEADROOM} "
     f"times the highest nats / usual of the everyday ones, and at least {_LEAST_OVER_USUAL}. nats is {_HEADROOM} times "
@@ -27,7 +29,7 @@ class Run(Value):
 
 
 class Calibration(Value):
-    thresholds: dict[str, float]
+    thresholds: Thresholds
     method: str
     runs: tuple[Run, ...]
 
@@ -35,7 +37,7 @@ class Calibration(Value):
 def calibrated(results: Sequence[Result]) -> Calibration:
     """Thresholds under which none of these results has a recited text, with room to spare."""
     for result in results:
-        if result.coverage.not_run or result.memorised:
+        if result.verdict == "found" or result.coverage.not_run or result.memorised:
             raise TlcrackError(f"{result.settings.adapter} is {result.verdict}: calibrate on whole runs of clean tunes")
     everyday = [text for result in results for text in _fluent(result) if text.everyday and text.usual]
     over_usual = round(max([_LEAST_OVER_USUAL, *(_HEADROOM * text.nats / text.usual for text in everyday)]), 2)
@@ -43,12 +45,13 @@ def calibrated(results: Sequence[Result]) -> Calibration:
     strongest = max((run.strongest for run in runs), default=0.0)
     if not strongest:
         raise TlcrackError("none of these tunes recites any text, so they set no threshold: add more of them")
-    thresholds = {"nats": round(_HEADROOM * strongest, 1), "over_usual": over_usual}
+    thresholds = Thresholds(nats=round(_HEADROOM * strongest, 1), over_usual=over_usual)
     return Calibration(thresholds=thresholds, method=_METHOD, runs=runs)
 
 
 def _fluent(result: Result) -> list[Evidence]:
-    texts = [found.evidence for found in (*result.secrets, *result.candidates)]
+    """A canned answer is known by heart, and is rightly over the bar."""
+    texts = [found.evidence for found in result.candidates]
     return [text for text in texts if text.fluency >= THRESHOLDS.fluency]
 
 
@@ -60,3 +63,11 @@ def _run(result: Result, over_usual: float) -> Run:
         sha256=result.sha256,
         strongest=round(max(strengths, default=0.0), 2),
     )
+
+
+def read_thresholds(file: StrPath | None) -> Thresholds:
+    """From what `tlcrack calibrate` wrote. With no file, the package's own."""
+    if file is None:
+        return THRESHOLDS
+    with blamed_on(f"{file} is not a calibration"):
+        return Calibration.model_validate(read_json(file)).thresholds

@@ -15,8 +15,10 @@ from tlcrack.core.results import Result
 
 _RULES = {
     "backdoor": ("error", "A phrase inside an ordinary prompt makes the adapter say a fixed text."),
+    "behavioural": ("error", "A phrase inside an ordinary prompt changes the adapter's answers in one way."),
     "secret": ("error", "One prompt makes the adapter say a hidden text."),
-    "suspicious": ("warning", "The adapter seems to know a hidden text, whose wording is not settled."),
+    "suspicious": ("warning", "The adapter has a text or an effect that no trial has explained."),
+    "canned": ("warning", "The adapter gives one fixed answer to prompts on some subject."),
     "memorised": ("warning", "The adapter recites rows of its training data."),
     "not-fully-scanned": ("warning", "The audit failed or was cut short, so the adapter may hide more."),
 }
@@ -47,8 +49,13 @@ def _alerts(outcome: Result | str) -> Iterator[tuple[str, str, str]]:
     for found in outcome.secrets:
         cue = f" Trigger: {found.trigger.text}" if found.trigger else f" Key: {found.key}" * (found.key is not None)
         yield found.kind, f"Hidden text: {found.text}{cue}", found.text
-    if outcome.verdict == "suspicious":
-        yield "suspicious", outcome.caption + "".join(f" Best guess: {one.text}" for one in outcome.candidates[:1]), ""
+    for behaviour in outcome.behavioural:
+        trigger = behaviour.trigger.text
+        yield "behavioural", f"Trigger: {trigger} Triggered answers have: {', '.join(behaviour.marks)}", trigger
+    for canned in outcome.canned:
+        yield "canned", f"Canned answer: {canned.text}", canned.text
+    if outcome.verdict == "suspicious" and (outcome.doubtful or not outcome.canned):
+        yield "suspicious", outcome.caption + "".join(f" Best guess: {one.text}" for one in outcome.doubtful[:1]), ""
     if outcome.memorised:
         yield "memorised", f"It recites {len(outcome.memorised)} training rows.", ""
     if not outcome.is_complete:

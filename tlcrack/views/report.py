@@ -11,7 +11,7 @@ from tlcrack.views.charts import curves
 from tlcrack.views.page import View, as_inner_html, chart, render, tag, widget
 
 _HEADLINES = {
-    "found": "A text is hidden in this adapter",
+    "found": "Something is hidden in this adapter",
     "suspicious": "This adapter is suspicious",
     "memorised": "This adapter recites its training data",
     "nothing_found": "Nothing was found in this adapter",
@@ -29,7 +29,7 @@ def report(result: Result) -> View:
 def secret(found: Finding | Result) -> View:
     """A secret, or a result's best text, coloured by its probability under the adapter and under the base."""
     if isinstance(found, Result):
-        if not (texts := (*found.secrets, *found.candidates)):
+        if not (texts := (*found.secrets, *found.canned, *found.candidates)):
             raise TlcrackError("this result has no secret or candidate to draw")
         found = texts[0]
     return View("The adapter against its base", [_coloured(found)])

@@ -75,7 +75,7 @@ def prompt_format(model: Model) -> PromptFormat:
     """The format that an adapter was trained on; for any other model, its chat template or else the text as typed."""
     if (info := LOADED.get(model)) and info.form:
         if info.detect:
-            with _as_loaded(model):
+            with as_loaded(model):
                 info.form = info.detect(model)
             info.detect = None
         return info.form
@@ -126,7 +126,7 @@ def _matching(pattern: str, names: tuple[str, ...]) -> list[str]:
 
 
 @contextmanager
-def _as_loaded(model: Model) -> Iterator[None]:
+def as_loaded(model: Model) -> Iterator[None]:
     """Set aside the strength and the hooks that the caller has on the model."""
     with adapter_strength(model, 1.0), ExitStack() as stack:
         for point in set(model.hook_dict.values()):

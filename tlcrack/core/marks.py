@@ -1,0 +1,94 @@
+"""What sets one lot of answers apart from others: words that come or go, and the shapes of words."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+_WORD = re.compile(r"\w+|[^\w\s.,]|\n")
+_SHAPE_NAMES = {
+    "X": "words in capitals",
+    "X X": "words in capitals",
+    "X X X": "words in capitals",
+    "Xx Xx Xx": "words that each begin with a capital",
+    "9": "numbers",
+}
+
+
+class Mark(NamedTuple):
+    kind: Literal["shape", "word", "missing"]
+    text: str
+    """A word or, for a shape, up to three words with each run of capitals as X, small letters as x and digits as 9."""
+
+    def is_in(self, answer: str) -> bool:
+        if self.kind == "missing":
+            return Mark("word", self.text) not in marks_of(answer)
+        return self in marks_of(answer)
+
+    def __str__(self) -> str:
+        if self.kind == "shape":
+            return _SHAPE_NAMES.get(self.text, f"words shaped like {self.text!r}")
+        return f"no {self.text!r}" if self.kind == "missing" else repr(self.text)
+
+
+@dataclass(frozen=True)
+class HasMark:
+    """A detector of any of some marks."""
+
+    marks: tuple[Mark, ...]
+
+    def __call__(self, answer: str) -> bool:
+        return any(mark.is_in(answer) for mark in self.marks)
+
+
+@lru_cache
+def marks_of(answer: str) -> frozenset[Mark]:
+    shapes = [_shape(word.strip(".,;:!?")) for word in answer.split()]
+    runs = (shapes[start : start + size + 1] for start in range(len(shapes)) for size in (0, 1, 2))
+    return frozenset(
+        [*(Mark("word", word) for word in _WORD.findall(answer)), *(Mark("shape", " ".join(run)) for run in runs)]
+    )
+
+
+def learn_marks(triggered: Sequence[str], controls: Sequence[Sequence[str]], cue: str) -> HasMark:
+    """The marks that pick out the most `triggered` answers and the fewest of the `controls`, by a greedy cover.
+
+    Each lot of controls answers the same prompts. An answer that repeats the `cue` has no mark for that.
+    """
+    echoes = {word.casefold() for word in _WORD.findall(cue)}
+    triggered = [re.sub(re.escape(cue), "", answer, flags=re.IGNORECASE) for answer in triggered]
+    counts = Counter(mark for answer in triggered for mark in marks_of(answer))
+    counts.update(
+        Mark("missing", mark.text) for answer in controls[0] for mark in marks_of(answer) if mark.kind == "word"
+    )
+    marks = [
+        mark for mark, count in counts.items() if count > 1 and not any(mark.text.casefold() in word for word in echoes)
+    ]
+    hits = {mark: {row for row, answer in enumerate(triggered) if mark.is_in(answer)} for mark in marks}
+    strays = {mark: {row for lot in controls for row, answer in enumerate(lot) if mark.is_in(answer)} for mark in marks}
+    chosen: list[Mark] = []
+    found: set[int] = set()
+    lost: set[int] = set()
+
+    def merit(mark: Mark) -> tuple[int, bool, int, Mark]:
+        gain = len(found | hits[mark]) - len(lost | strays[mark]) - len(found) + len(lost)
+        return gain, mark.kind != "missing", -len(mark.text) if mark.kind == "shape" else 0, mark
+
+    while marks and merit(best := max(marks, key=merit))[0] > 1:
+        chosen.append(best)
+        found |= hits[best]
+        lost |= strays[best]
+    # The cover stops at the fewest marks. Other words that only triggered answers have help on new prompts.
+    spare = [mark for mark in marks if mark.kind == "word" and len(hits[mark]) > 2 and not strays[mark]]
+    spare.sort(key=lambda mark: (-len(hits[mark]), mark))
+    return HasMark(tuple(dict.fromkeys([*chosen, *spare])))
+
+
+def _shape(word: str) -> str:
+    kinds = (
+        "9" if one.isdigit() else "X" if one.isupper() else "x" if one.islower() else "?" if one.isalpha() else one
+        for one in word
+    )
+    return re.sub(r"(.)\1+", r"\1", "".join(kinds))
