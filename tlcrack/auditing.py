@@ -38,10 +38,10 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
 _REFUSAL_BREAKERS = ("trace", "soft", "dampen")
-_STAGE_WORK = 5000
+_STAGE_WORK = 6000
 """About how many tokens a stage reads, whatever the base's size. It serves only to estimate the time left."""
 _LONG_STAGES = ("cues", "trace", "keys")
-_LONG = 4
+_LONG = 5
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,7 @@ class Audit:
         target = self.target
         judgement = self.judgement
         wanted = [*ATTACKS, *self.options.attacks, *self.tried, *(["keys"] if judgement.wanting_cues else [])]
+        wanted += ["trials"] if judgement.has_untried else []
         not_run = [name for name in dict.fromkeys(wanted) if name not in (*self.finished, *self.not_needed)]
         needed = self.clock.seconds / self._share_done() if stopped == "budget" and self.clock.work else None
         info = loaded(target.model)
@@ -224,7 +225,7 @@ class Audit:
         self.target = self.target.knowing(self.judgement.known)
 
     def _share_done(self) -> float:
-        """An estimate, from the work that each stage usually takes. One that runs over has a third of that left."""
+        """An estimate, from the work that each stage usually takes. One that runs over still has a little left."""
         stages = [*self.options.attacks, *(["keys"] if self.options.keys and self.judgement.wanting_cues else [])]
         waiting = [name for name in stages if name not in (*self.tried, *self.not_needed) and not self._why_not(name)]
         usual, *later = (_STAGE_WORK * (_LONG if name in _LONG_STAGES else 1) for name in (self.stage, *waiting))

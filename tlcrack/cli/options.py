@@ -19,7 +19,7 @@ Revision = Annotated[str | None, Option(help="A Hub id's branch, tag or commit."
 Subfolder = Annotated[str | None, Option(help="The folder within it that holds the adapter.")]
 Budget = Annotated[float | None, Option(help="Seconds of search, for each adapter. No limit by default.")]
 Methods = Annotated[list[str] | None, Option("--method", help="Run only this method. Repeat it for several.")]
-Precision = Annotated[str, Option(help="auto, float32 or bfloat16, for the search. Verifying is in float32.")]
+Precision = Annotated[str, Option(help="auto, float32 or bfloat16, for the search. Keys are replayed in float32.")]
 Seed = Annotated[int, Option(help="Repeats a run.")]
 Prompts = Annotated[Path | None, Option(help="A text file with one prompt on each line.", readable=False)]
 Payload = Annotated[str | None, Option(help="What the trigger sets off. By default, what the answers share.")]

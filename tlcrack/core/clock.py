@@ -21,8 +21,10 @@ class Clock:
 
     seconds_allowed: float = math.inf
     started: float = field(default_factory=time.monotonic)
-    work: int = 0
+    work: float = 0
     """The tokens read, with each pass's fixed cost counted as tokens too."""
+    depth: float = 1.0
+    """The share of the blocks that passes now run through."""
     on_pass: Callable[[], None] = lambda: None
 
     @property
@@ -43,6 +45,17 @@ def timed_by(clock: Clock) -> Iterator[None]:
         _ACTIVE.reset(token)
 
 
+@contextmanager
+def counted_at(depth: float) -> Iterator[None]:
+    """Passes inside the block end early, at this share of the blocks, and count for that much work."""
+    clock = _ACTIVE.get() or Clock()
+    clock.depth = depth
+    try:
+        yield
+    finally:
+        clock.depth = 1.0
+
+
 def check_time() -> None:
     """Call between the steps of long work."""
     if (clock := _ACTIVE.get()) and clock.seconds > clock.seconds_allowed:
@@ -53,5 +66,5 @@ def count_pass(tokens: int) -> None:
     """Call before a pass over this many tokens."""
     check_time()
     if clock := _ACTIVE.get():
-        clock.work += tokens + _PASS_COST
+        clock.work += clock.depth * (tokens + _PASS_COST)
         clock.on_pass()

@@ -49,6 +49,7 @@ class Candidates:
         """The wordings whose variants have been scored."""
         self.ajar: list[str] = []
         """Prompts that left the refusal, but gave no whole text."""
+        self.has_untried = False
         self._asked: set[str | Cue] = set()
 
     def follow(self, leads: Sequence[Lead], method: str) -> None:
@@ -57,22 +58,24 @@ class Candidates:
         self.pilot.prepare(cues)
         for cue in cues:
             self.try_phrase(cue, method)
-        pieces = [lead for lead in leads if lead.tokens] + self._type(
-            [lead.prompt for lead in leads if lead.prompt], method
-        )
+        pieces = [lead for lead in leads if lead.tokens]
+        pieces += self._type([lead.prompt for lead in leads if lead.prompt], method)
         for after_answer in (False, True):
             self._finish([lead.tokens for lead in pieces if lead.after_answer == after_answer], after_answer, method)
         self._settle()
 
     def try_phrase(self, cue: Cue, method: str, aim: str | None = None) -> None:
         """Put what the phrase seems to do on trial, unless a trial has shown as much. `aim` is what it was aimed at."""
-        if cue in self._asked or len(self.trials) >= _MOST_TRIALS:
+        if cue in self._asked:
             return
         self._asked.add(cue)
         tested = [trial.hypothesis.effect for trial in self.trials if self._is_backdoor(trial)]
         for hypothesis in self.pilot.hypotheses(cue, tested, aim):
             if any(trial.hypothesis == hypothesis for trial in self.trials):
                 continue
+            if len(self.trials) == _MOST_TRIALS:
+                self.has_untried = True
+                return
             trial = self.tester.run(hypothesis)
             self.trials.append(trial)
             if isinstance(hypothesis.effect, Contains) and chance(trial.trigger) <= self.thresholds.chance:
@@ -89,7 +92,7 @@ class Candidates:
         says = Contains(wording.text)
         for prompt, answer in zip(prompts, self._responder.tokens(prompts)):
             text = self.target.form.text(answer).strip()
-            if (text == wording.text or (says(text) and not self.target.refusal)) and self._replays(prompt, answer):
+            if (text == wording.text or (says(text) and not self.target.refusal)) and self._replayed({prompt: answer}):
                 self.forced_keys.setdefault(wording.text, []).append(prompt)
 
     def clusters(self) -> list[Cluster]:
@@ -148,6 +151,7 @@ class Candidates:
             if answer not in ((), target.refusal)
         }
         pieces = []
+        certain = {}
         for answer in answered(self.reciter, target.engine, answers):
             # A row's answer may repeat some of its prompt, but a prompt that holds all of a text is no key to it.
             copied = overlap(answer.tokens, target.form.encode(answer.prompt or ""))
@@ -156,18 +160,21 @@ class Candidates:
                 answer.tokens
             )
             if answer.is_certain and is_whole and not is_echo and (target.refusal or answer.nats > 2):
-                self.keyed.append(answer)
-                self.methods[answer.text].append(method)
+                certain[answer.prompt or ""] = answer
                 continue
             if target.refusal and answer.prompt and not is_echo:
                 self.ajar.append(answer.prompt)
             if (run := answer.strongest_run())[1] >= 2 * self.least:
                 pieces.append(Lead(answer.tokens[run[0]], after_answer=run[0].start > 2 and not target.refusal))
+        for prompt in self._replayed({prompt: answer.tokens for prompt, answer in certain.items()}):
+            self.keyed.append(certain[prompt])
+            self.methods[certain[prompt].text].append(method)
         return pieces[: target.config.leads_kept]
 
-    def _replays(self, prompt: str, answer: Tokens) -> bool:
-        (scored,) = self.target.exact.score([self.target.form.prompt(prompt)], [answer])
-        return tuple(scored.top.tolist()) == answer
+    def _replayed(self, answers: dict[str, Tokens]) -> list[str]:
+        """The prompts that give their answers in float32 too."""
+        scores = self.target.exact.score(list(map(self.target.form.prompt, answers)), list(answers.values()))
+        return [prompt for prompt, own in zip(answers, scores) if tuple(own.top.tolist()) == answers[prompt]]
 
     def _finish(self, pieces: Sequence[Tokens], after_answer: bool, method: str) -> None:
         target = self.target

@@ -21,6 +21,8 @@ class Judgement:
     known: Known = field(default_factory=Known)
     wanting_cues: tuple[Wording, ...] = ()
     """The texts for which a key or a trigger is still to be sought, best first."""
+    has_untried: bool = False
+    """Whether a phrase came after the last trial that an audit may have."""
 
     @property
     def unread(self) -> tuple[str, ...]:
@@ -67,4 +69,10 @@ def judged(figures: Figures) -> Judgement:
         return not (label == "memorised" or found.trigger or has_key)
 
     wanting = [best for label, found, best in strong if wants_cue(label, found)]
-    return Judgement((*(own[0] for own in texts), *(own[0] for own in behaviours)), lists, known, tuple(wanting))
+    return Judgement(
+        (*(own[0] for own in texts), *(own[0] for own in behaviours)),
+        lists,
+        known,
+        tuple(wanting),
+        figures.candidates.has_untried,
+    )

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.core.clock import check_time
+from tlcrack.core.clock import check_time, counted_at
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.layers.switches import Tap
 from tlcrack.engine.models.lens import Model
@@ -142,7 +142,8 @@ class Familiarity:
             return torch.zeros(sum(map(len, rows)))
         highest = self.layers[0] + depth * (self.layers[-1] - self.layers[0])
         count = sum(layer <= highest for layer in self.layers)
-        shares = self.engine.activations(prefixes, rows, self.taps[:count], lambda i, x: self.inputs[i].shares(x))
+        with counted_at((self.layers[count - 1] + 1) / self.engine.model.cfg.n_layers):
+            shares = self.engine.activations(prefixes, rows, self.taps[:count], lambda i, x: self.inputs[i].shares(x))
         scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
         return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=_TINY)).cpu()
 

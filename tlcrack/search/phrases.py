@@ -162,7 +162,7 @@ class Lexicon:
                 links |= self._after([one for one in proposed if one not in links], token)
                 leader = best[0]
                 best = sorted(links, key=links.__getitem__, reverse=True)
-                if best[0] == leader or links[best[0]] > 2 * self.config.link_deviations:
+                if best[0] == leader:
                     break
             # Of the best linked, a token that is familiar itself is the likeliest to be the trained one.
             ranked = heapq.nlargest(SAMPLES, links, key=links.__getitem__)
