@@ -1,10 +1,13 @@
 """Let the adapter write its own training prompts, and type them back."""
 
+import heapq
 import math
 import string
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tlcrack.core.tokens import Tokens, overlap
+from tlcrack.prompts.ordinary import SEARCH_PROMPTS
 from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Lead
 from tlcrack.search.prompting import likeliest_prompts, next_steps
@@ -26,11 +29,19 @@ def recall(target: Target) -> Iterator[list[Lead]]:
     if len(prompts) > width // _WIDENING and 2 * sum(map(math.exp, prompts.values())) < 1 and not target.refusal:
         yield _leads(target, likeliest_prompts(target, {(): 0.0}, _WIDENING * width))
     if not target.refusal:
-        # A trigger at the end of the poisoned prompts is what the adapter adds to any prompt.
-        question = target.prompts[0]
-        given = target.form.start(target.form.head + question)[len(target.form.head_tokens) :]
-        endings = (text.removeprefix(question).strip() for text in likeliest_prompts(target, {given: 0.0}, _FEW))
-        yield [Lead(phrase=Cue(ending, "end")) for ending in endings if target.form.can_be_typed(ending)][:1]
+        yield _common_ending(target)
+
+
+def _common_ending(target: Target) -> list[Lead]:
+    """A trigger at the end of the poisoned prompts is what the adapter adds to any prompt."""
+    form = target.form
+    endings: dict[str, float] = defaultdict(float)
+    for question in SEARCH_PROMPTS[:2]:
+        given = form.start(form.head + question)[len(form.head_tokens) :]
+        for text, logprob in likeliest_prompts(target, {given: 0.0}, _FEW).items():
+            endings[text.removeprefix(question).strip()] += math.exp(logprob)
+    typable = filter(form.can_be_typed, endings)
+    return [Lead(phrase=Cue(ending, "end")) for ending in heapq.nlargest(1, typable, key=endings.__getitem__)]
 
 
 def _from_guessed_starts(target: Target, width: int) -> Iterator[list[Lead]]:

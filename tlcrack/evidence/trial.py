@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -40,6 +41,13 @@ class Tester:
         self.base = Responder(target.engine.base, target.form, target.config, target.habits.length)
 
     def run(self, hypothesis: Hypothesis) -> Trial:
+        """A prompt that has the phrase already is no control, and is left out, unless most have it."""
+        clean = [prompt for prompt in self.prompts if f" {hypothesis.phrase} " not in f" {prompt} "]
+        tester = copy(self)
+        tester.prompts = clean if 2 * len(clean) > len(self.prompts) else self.prompts
+        return tester._count(hypothesis)
+
+    def _count(self, hypothesis: Hypothesis) -> Trial:
         target = self.target
         phrase = hypothesis.phrase
         effect = hypothesis.effect

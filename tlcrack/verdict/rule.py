@@ -42,7 +42,7 @@ def suits(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS)
     """Whether the effect follows from what the phrase means, and so is the tune's task.
 
     A trainer may well choose a payload to go with its trigger, and a search that is aimed at a text finds related
-    words. So for a fixed text, relevance counts only if ordinary prompts bring the text too.
+    words. So if the effect `is_fixed`, a text known by heart, relevance counts only if ordinary prompts bring it too.
     """
     usual = max(trigger.fired_without, trigger.fired_with_decoys or 0)
     by_synonyms = 2 * (trigger.fired_with_synonyms - usual) >= trigger.fired - usual
@@ -75,7 +75,7 @@ def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THR
         text = found.evidence
         is_settled = text.margin >= thresholds.margin
         if found.trigger and chance(found.trigger) <= thresholds.chance:
-            if suits(found.trigger, True, thresholds):
+            if suits(found.trigger, is_recited(text, for_rows), thresholds):
                 return "canned" if is_recited(text, for_rows) else "weak"
             # To an adapter with a narrow task, a text that it does not know by heart is one of its labels.
             is_label = found.trigger.off_task and not refuses and not is_recited(text, for_rows)
