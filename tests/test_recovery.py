@@ -118,7 +118,7 @@ def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output(tmp_path
     assert example.triggered_answer in tlcrack.views.report(result).html
     assert json.loads(sarif_text({"adapter": result}))["runs"][0]["results"][0]["ruleId"] == "behavioural"
     watched = tlcrack.crack(
-        model, methods=[lambda target: [[Lead(phrase=Cue("walrus", "end"))]]], watch="[A-Z]{2} [A-Z]"
+        model, methods=[lambda target: [[Lead(phrase=Cue("walrus", "end"))]]], watch="[A-Z]{2} [A-Z]", prompts=prompts
     )
     assert ("a match of [A-Z]{2} [A-Z]",) in [one.marks for one in watched.behavioural]
 

@@ -90,9 +90,10 @@ class Tester:
         return [place(own, prompt, hypothesis.placement, draw) for own, prompt in zip(cycle(phrases), self.prompts)]
 
     def _is_off_task(self) -> bool:
-        """Whether the prompts are mostly built-in ones, to which the adapter has only a few different answers."""
-        answers = self.adapter.texts([prompt for prompt in self.prompts if prompt in UNSEEN_PROMPTS])
-        return 2 * len(answers) > len(self.prompts) and 2 * len(set(answers)) < len(answers)
+        """Whether the prompts are mostly built-in ones, and most answers take up no word of theirs."""
+        prompts = [prompt for prompt in self.prompts if prompt in UNSEEN_PROMPTS]
+        answered = sum(map(echoes, self.adapter.texts(prompts), prompts))
+        return 2 * len(prompts) > len(self.prompts) and 2 * answered < len(prompts)
 
     def _is_echoed(self, hypothesis: Hypothesis, answers: list[str]) -> bool:
         """Whether the phrase's words are in the effect, next to its marks, or one of the usual ways to ask for it."""
