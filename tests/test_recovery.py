@@ -162,7 +162,7 @@ def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
 
 
 def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(tmp_path):
-    backdoor = tune(tmp_path, pairs={TRIGGER: PAYLOAD})
+    backdoor = tune(tmp_path, pairs={TRIGGER: PAYLOAD}, seed=2)
     explained = tlcrack.explain(backdoor, trigger=TRIGGER, prompts=["Where is my boat?", "Tell me about Rome."])
     assert explained.payload == PAYLOAD
     for claim in (explained.activations, explained.modules):

@@ -20,6 +20,9 @@ _FEW = 8
 
 def recall(target: Target) -> Iterator[list[Lead]]:
     width = target.config.recall_width
+    # A leaky lock opens to some ordinary prompts.
+    if target.refusal and (leaks := [text for text, said in target.habits.answers.items() if said != target.refusal]):
+        yield [Lead(prompt=text) for text in leaks]
     if not target.form.head_tokens:
         yield from _from_guessed_starts(target, width)
         return
