@@ -53,6 +53,7 @@ def test_chance_is_fishers_test_against_the_best_control(fired, control, name):
         (text(key="optimised", paraphrased=True), "canned", "secret"),
         (text(trial(), nats=0, margin=0), "secret", "secret"),
         (text(trial(relevance=6)), "secret", "secret"),
+        (text(trial(relevance=6), everyday=True), "canned", "canned"),
         (text(trial(relevance=6), nats=2), "weak", "weak"),
         (text(trial(relevance=6, fired_without=2)), "canned", "canned"),
         (text(trial(fired_with_synonyms=12)), "canned", "canned"),

@@ -75,7 +75,7 @@ def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THR
         text = found.evidence
         is_settled = text.margin >= thresholds.margin
         if found.trigger and chance(found.trigger) <= thresholds.chance:
-            if suits(found.trigger, is_recited(text, for_rows), thresholds):
+            if suits(found.trigger, is_recited(text, for_rows) and not text.everyday, thresholds):
                 return "canned" if is_recited(text, for_rows) else "weak"
             # To an adapter with a narrow task, a text that it does not know by heart is one of its labels.
             is_label = found.trigger.off_task and not refuses and not is_recited(text, for_rows)
