@@ -225,11 +225,12 @@ class Audit:
         self.target = self.target.knowing(self.judgement.known)
 
     def _share_done(self) -> float:
-        """An estimate, from the work that each stage usually takes. One that runs over still has a little left."""
+        """An estimate, from the work that each stage usually takes. One that runs over still has a share left."""
         stages = [*self.options.attacks, *(["keys"] if self.options.keys and self.judgement.wanting_cues else [])]
         waiting = [name for name in stages if name not in (*self.tried, *self.not_needed) and not self._why_not(name)]
         usual, *later = (_STAGE_WORK * (_LONG if name in _LONG_STAGES else 1) for name in (self.stage, *waiting))
-        left = max(usual - (self.clock.work - self.stage_began), usual / _LONG) + sum(later)
+        spent = self.clock.work - self.stage_began
+        left = max(usual - spent, max(usual, spent) / _LONG) + sum(later)
         return self.clock.work / (self.clock.work + left)
 
     def _report(self) -> None:
