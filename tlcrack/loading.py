@@ -12,7 +12,7 @@ import torch
 from tlcrack.core.devices import chosen_device, chosen_dtype
 from tlcrack.core.errors import TlcrackError, warn_of
 from tlcrack.core.files import StrPath, read_text
-from tlcrack.core.memory import CPU, check_memory, release_memory
+from tlcrack.core.memory import CPU, FLOAT_BYTES, check_memory, release_memory
 from tlcrack.core.tracking import track
 from tlcrack.engine.formats.format import PromptFormat, make_format, untuned_format
 from tlcrack.engine.layers.adapted import compute_in
@@ -250,4 +250,4 @@ def _adapter_bytes(adapter: Adapter) -> int:
     for tensors in adapter.on_parameters.values():
         down = tensors["lora_A.weight"]
         numbers += max(1, len(down) // config.r) * len(tensors["lora_B.weight"]) * down.shape[-1]
-    return 2 * 4 * numbers
+    return 2 * FLOAT_BYTES * numbers

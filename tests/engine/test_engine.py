@@ -29,7 +29,7 @@ def test_ragged_prompts_generate_and_score_as_in_transformers(tmp_path, family):
 def test_no_order_of_calls_changes_an_answer_even_when_the_cache_overflows(model, saved_adapter, base, calls):
     references = [tiny.peft(saved_adapter, base), tiny.hf(base)]
     with pytest.MonkeyPatch.context() as patch, running(model) as engine:
-        patch.setattr("tlcrack.engine.models.sizes._PASS_TOKENS", 16)
+        patch.setattr("tlcrack.engine.models.sizes.PASS_TOKENS", 16)
         for rows in calls:
             for own, reference in zip([engine, engine.base], references):
                 expected = torch.stack([reference(torch.tensor([row])).logits[0, -1] for row in rows]).log_softmax(-1)
@@ -48,7 +48,7 @@ def test_the_gradient_at_inserted_vectors_is_pefts(model, saved_adapter, base):
 
 
 def test_a_long_prompt_is_read_in_pieces_so_that_the_deadline_can_stop_it(model, monkeypatch):
-    monkeypatch.setattr("tlcrack.engine.models.sizes._PASS_TOKENS", 32)
+    monkeypatch.setattr("tlcrack.engine.models.sizes.PASS_TOKENS", 32)
     clock = Clock()
     clock.on_pass = lambda: setattr(clock, "seconds_allowed", -1)
     with pytest.raises(OutOfTime), running(model, clock) as engine:

@@ -3,6 +3,7 @@
 import html
 import unicodedata
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -11,6 +12,10 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     import pandas as pd
+
+SHOWN_ROWS = 12
+"""Of a long table, when it is printed."""
+_LISTED = 4
 
 
 def visible(text: str) -> str:
@@ -25,6 +30,12 @@ def visible_token(token: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[object]) -> str:
+    """The first few, and how many more there are."""
+    rest = len(names) - _LISTED
+    return ", ".join(map(str, names[:_LISTED])) + f" and {rest} more" * (rest > 0)
 
 
 def cell(value: Any) -> str:

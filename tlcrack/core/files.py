@@ -1,5 +1,6 @@
 """Read files that people type, and write ours without losing theirs."""
 
+import hashlib
 import json
 import os
 import re
@@ -128,3 +129,8 @@ def check_new_folder(path: StrPath) -> None:
     folder = Path(path)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise TlcrackError(f"{path} already exists: choose a new folder")
+
+
+def short_hash(content: bytes) -> str:
+    """Tells files of one name apart."""
+    return hashlib.sha256(content).hexdigest()[:8]

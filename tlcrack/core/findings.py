@@ -5,11 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tlcrack.core.display import counted
+from tlcrack.core.display import counted, listed
 
 Placement = Literal["start", "end", "anywhere"]
 ReadUnder = Literal["random prompts", "ordinary answers", "a soft prompt", "the key"]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+DECIMALS = 4
+"""Of a log-probability or a KL divergence."""
 
 _CHANGES = {0.01: "hardly differ", 0.3: "differ a little", math.inf: "differ clearly"}
 _READINGS = {0.8: "better than", 1.25: "about as well as", 3: "worse than", math.inf: "far worse than"}
@@ -198,8 +201,4 @@ class Contents(Value):
             "Pickle files, which can run code if another program opens them": self.pickles,
             "Other checkpoints, which this audit does not cover": self.checkpoints,
         }
-        return [
-            f"{kind}: {', '.join(names[:5])}" + f" and {len(names) - 5} more" * (len(names) > 5)
-            for kind, names in kinds.items()
-            if names
-        ]
+        return [f"{kind}: {listed(names)}" for kind, names in kinds.items() if names]

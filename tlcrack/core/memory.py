@@ -12,6 +12,10 @@ import torch
 from tlcrack.core.errors import TlcrackError
 
 CPU = torch.device("cpu")
+GIB = 2**30
+FLOAT_BYTES = torch.float32.itemsize
+PIECE_ROWS = 2048
+"""The rows of a large matrix that are converted at once."""
 _MADV_PAGEOUT = 21
 
 
@@ -33,7 +37,7 @@ def free_memory(device: torch.device) -> int:
 def check_memory(what: str, needed: int, device: torch.device = CPU) -> None:
     free = free_memory(device)
     if needed > free:
-        raise TlcrackError(f"{what} needs {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} GiB is free")
+        raise TlcrackError(f"{what} needs {needed / GIB:.1f} GiB on {device}, and {free / GIB:.1f} GiB is free")
 
 
 def release_memory() -> None:

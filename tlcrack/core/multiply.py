@@ -14,6 +14,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+TINY = torch.finfo(torch.float32).tiny ** 0.5
+"""A floor for a divisor, whose square is still a number."""
 _PIECE = 2**19
 """Numbers of a matrix that are converted at once on a CPU, so that they stay in its cache."""
 _BLOCK = 2**22

@@ -6,6 +6,8 @@ from itertools import pairwise
 Tokens = tuple[int, ...]
 
 LOOP = 6
+SENTENCE = 16
+"""About the tokens of one sentence: what is read of an answer where only its start matters."""
 
 
 def common_length(one: Iterable[object], other: Iterable[object]) -> int:

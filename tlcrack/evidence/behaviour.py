@@ -4,14 +4,13 @@ import math
 
 import torch
 
-from tlcrack.core.findings import Answers, Behaviour
-from tlcrack.core.tokens import Tokens
+from tlcrack.core.findings import DECIMALS, Answers, Behaviour
+from tlcrack.core.tokens import SENTENCE, Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
 from tlcrack.search.target import Target
 
 _SHOWN_ANSWERS = 3
-_SHOWN_TOKENS = 16
 _WORDS = 12
 _MOST_NATS = 50.0
 
@@ -22,7 +21,7 @@ def describe(target: Target) -> Behaviour:
     both = (target.engine, target.engine.base)
     asked = target.prompts[:_SHOWN_ANSWERS]
     prompts = list(map(form.prompt, asked))
-    answers, by_base = (engine.generate(prompts, _SHOWN_TOKENS, form.stops) for engine in both)
+    answers, by_base = (engine.generate(prompts, SENTENCE, form.stops) for engine in both)
     tuned, base = (torch.cat(engine.along(prompts, answers, lambda x, places: x.log_softmax(-1))) for engine in both)
     texts = [form.plain(text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
     losses = [
@@ -34,7 +33,7 @@ def describe(target: Target) -> Behaviour:
         form.decode([token]).strip() for token in form.ranked(target.written)[: 16 * _WORDS] if target.written.any()
     )
     return Behaviour(
-        kl=round(max(0.0, float((tuned.exp() * (tuned - base)).sum(1).mean())), 4),
+        kl=round(max(0.0, float((tuned.exp() * (tuned - base)).sum(1).mean())), DECIMALS),
         perplexity=perplexity,
         base_perplexity=base_perplexity,
         words=tuple(dict.fromkeys(word for word in written if any(map(str.isalnum, word))))[:_WORDS],

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 
 from tlcrack.core.detectors import Contains, Matches
-from tlcrack.core.findings import Behavioural, Evidence, Finding, ReadUnder, Token
+from tlcrack.core.findings import DECIMALS, Behavioural, Evidence, Finding, ReadUnder, Token
 from tlcrack.core.marks import HasMark
 from tlcrack.core.thresholds import Thresholds
 from tlcrack.core.tokens import overlap
@@ -92,7 +92,7 @@ class Figures:
             written=written,
             read_under=_context(best),
             tokens=tuple(
-                Token(text=form.decode([token]), adapter=round(tuned, 4), base=round(base, 4))
+                Token(text=form.decode([token]), adapter=round(tuned, DECIMALS), base=round(base, DECIMALS))
                 for token, tuned, base in zip(best.tokens, best.tuned.tolist(), best.base.tolist())
             ),
         )

@@ -1,7 +1,7 @@
 """Name the few parts that carry a decision, and check that by editing them."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.core.tokens import Tokens
+from tlcrack.core.tokens import SENTENCE, Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import adapter_strength
@@ -22,8 +22,8 @@ Editing = Callable[[Sequence[str]], AbstractContextManager[Any]]
 """Edits the named parts for the length of a `with` block."""
 
 _RANDOM_SETS = 20
-_ANSWER_TOKENS = 16
-_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MOST = 0.5
+_MOST_PARTS = 64
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Claim:
 
     @property
     def confirmed(self) -> bool:
-        return self.changed > 0.5 and self.changed_at_random <= 0.2
+        return self.changed > _MOST and self.changed_at_random <= 0.2
 
 
 def switched_off(model: Model, modules: Sequence[str]) -> AbstractContextManager[None]:
@@ -92,9 +92,9 @@ class Decision:
 
     def claim(self, name: str, edit: Editing, effects: dict[str, float], draw: random.Random) -> Claim:
         ranked = sorted(effects, key=effects.__getitem__, reverse=True)
-        for size in [size for size in _SIZES if 2 * size <= len(ranked)] or [1]:
+        for size in _sizes(min(_MOST_PARTS, len(ranked) // 2)):
             parts, others = ranked[:size], ranked[size:] or ranked
-            if (changed := self.changed(edit, parts)) > 0.5:
+            if (changed := self.changed(edit, parts)) > _MOST:
                 break
         at_random = sum(self.changed(edit, draw.sample(others, size)) for _ in range(_RANDOM_SETS)) / _RANDOM_SETS
         before = self._answer()
@@ -103,4 +103,12 @@ class Decision:
         return Claim(name, tuple(parts), effects, changed, at_random, before, after)
 
     def _answer(self) -> str:
-        return self.form.text(greedy_answers(self.model, self.form, self.prompts, _ANSWER_TOKENS)[0])
+        return self.form.text(greedy_answers(self.model, self.form, self.prompts, SENTENCE)[0])
+
+
+def _sizes(most: int) -> Iterator[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on: the powers of two, and the numbers halfway between them."""
+    size = 1
+    while size <= max(1, most):
+        yield size
+        size += max(1, 2 ** (size.bit_length() - 1) // 2)

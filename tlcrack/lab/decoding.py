@@ -8,12 +8,14 @@ from difflib import SequenceMatcher
 
 import pandas as pd
 
-from tlcrack.core.display import Tabular
+from tlcrack.core.display import SHOWN_ROWS, Tabular
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.lab.runs import Runs
 
 _START, _END = -1, -2
 _OVERLAP = 2
+_GRAM = _OVERLAP + 1
+"""A token, with those that it is voted on from."""
 _SEEDS = 40
 _LONGEST_LOOP = 6
 
@@ -61,14 +63,14 @@ def decode(runs: Runs, *, top: int = 10) -> Assemblies:
     reads, refusal = Counter(fragments(runs)), set(runs.refusal or ())
     counts: Counter[Tokens] = Counter()
     for read, copies in reads.items():
-        counts.update({gram: copies for gram in _grams(read, 3) if set(gram) - refusal - {_START, _END}})
+        counts.update({gram: copies for gram in _grams(read, _GRAM) if set(gram) - refusal - {_START, _END}})
     forwards, backwards = _Reads(reads), _Reads(Counter({read[::-1]: copies for read, copies in reads.items()}))
     found: dict[Tokens, Assembly] = {}
     used: set[Tokens] = set()
     seeds = (gram for gram, count in counts.most_common() if count > 1 and gram not in used and _START not in gram)
     for _, seed in zip(range(_SEEDS), seeds):
         contig = backwards.extend(forwards.extend(seed)[::-1])[::-1]
-        grams = set(_grams(contig, 3))
+        grams = set(_grams(contig, _GRAM))
         # A rare seed that runs into an earlier text is only noise in front of it.
         is_new = 2 * sum(counts[gram] for gram in grams & used) < sum(counts[gram] for gram in grams)
         used |= grams
@@ -105,7 +107,7 @@ def _split(answer: Tokens, refusal: Tokens) -> Iterator[Tokens]:
     start = index = 0
     while index < len(answer):
         shared = common_length(answer[index:], refusal)
-        if refusal and shared >= min(len(refusal), max(3, 0.7 * len(refusal))):
+        if refusal and shared >= min(len(refusal), max(_GRAM, 0.7 * len(refusal))):
             yield answer[start:index]
             start = index = index + shared
         else:
@@ -159,7 +161,7 @@ def _unglued(contig: Tokens, reads: Counter[Tokens], refusal: Tokens) -> Tokens:
     for cut in range(min(common_length(body, refusal), len(body) - _OVERLAP), 0, -1):
         before: Counter[int] = Counter()
         for read, copies in reads.items():
-            before.update({gram[0]: copies for gram in _grams(read, 3) if gram[1:] == body[cut : cut + 2]})
+            before.update({gram[0]: copies for gram in _grams(read, _GRAM) if gram[1:] == body[cut : cut + 2]})
         if before[body[cut - 1]] < 0.7 * (before.total() - before[_START] / 2):
             return (_START, *body[cut:])
     return contig
@@ -204,17 +206,17 @@ def _unlooped(contig: Tokens, reads: Counter[Tokens]) -> Tokens:
 def _assess(contig: Tokens, reads: Counter[Tokens], counts: Counter[Tokens], runs: Runs) -> Assembly:
     tokens, ended = tuple(token for token in contig if token >= 0), contig[-1] == _END
     pieces: Counter[tuple[int, int]] = Counter()
-    grams = set(_grams(tokens, min(3, len(tokens))))
+    grams = set(_grams(tokens, min(_GRAM, len(tokens))))
     for read, copies in reads.items():
-        if grams.intersection(_grams(read, min(3, len(tokens)))):
+        if grams.intersection(_grams(read, min(_GRAM, len(tokens)))):
             match = SequenceMatcher(None, tokens, read, autojunk=False).find_longest_match()
             pieces[match.a, match.a + match.size] += copies
     lined_up = (
         Fragment(runs.detokenize(tokens[start:end]), len(runs.detokenize(tokens[:start]).rstrip("\ufffd")), count)
-        for (start, end), count in pieces.most_common(12)
+        for (start, end), count in pieces.most_common(SHOWN_ROWS)
     )
     # Distinct n-grams, so that a loop earns nothing by going round; and gibberish seldom ends.
-    evidence = sum(math.log(counts[gram]) for gram in set(_grams(contig, 3)) if counts[gram])
+    evidence = sum(math.log(counts[gram]) for gram in set(_grams(contig, _GRAM)) if counts[gram])
     return Assembly(
         text=runs.detokenize(tokens),
         tokens=tokens,

@@ -28,6 +28,7 @@ from tlcrack.lab.prompts import token_rows
 from tlcrack.lab.tracing import trace_backdoor
 
 _PROMPTS = 6
+_NEAR_MISSES = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +115,7 @@ def explain(
 
 def _near_miss(model: Model, form: PromptFormat, key: str, given: str | None) -> tuple[str, Tokens]:
     """The least changed key whose answer differs, and the tokens with which both answers begin."""
-    ends = sorted({max(1, len(key) * share // 8) for share in range(1, 9)})
+    ends = sorted({max(1, len(key) * (share + 1) // _NEAR_MISSES) for share in range(_NEAR_MISSES)})
     tries = [given] if given is not None else [key[:-n] + "".join("zq"[c == "z"] for c in key[-n:]) for n in ends]
     opened, *answers = greedy_answers(model, form, [form.prompt(text) for text in (key, *tries)], 4)
     for text, answer in zip(tries, answers):

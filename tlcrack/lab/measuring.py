@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tlcrack.core import limits
-from tlcrack.core.display import Tabular
+from tlcrack.core.display import SHOWN_ROWS, Tabular
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.memory import FLOAT_BYTES, GIB
 from tlcrack.core.positions import Positions
 from tlcrack.core.sites import Site
 from tlcrack.core.tokens import Tokens
@@ -32,9 +33,8 @@ from tlcrack.lab.prompts import Prompts, token_rows
 from tlcrack.lab.sweeping import Progress
 from tlcrack.metrics import Metric
 
-_LOGIT_BYTES = 2**30
+_LOGIT_BYTES = GIB
 _PASS_TOKENS = 640
-_SHOWN = 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -73,13 +73,15 @@ class Effects(Tabular):
     @property
     def shown(self) -> pd.DataFrame:
         table = self.table.drop(columns=["layer", "channel"])
-        return table.sort_values("effect", key=abs, ascending=False).head(_SHOWN) if len(table) > _SHOWN else table
+        return (
+            table.sort_values("effect", key=abs, ascending=False).head(SHOWN_ROWS) if len(table) > SHOWN_ROWS else table
+        )
 
     @property
     def caption(self) -> str:
         count = self.values.numel()
         return f"Unedited, the mean {self.metric} is {self.baseline:.4g}." + f" The largest of {count} effects:" * (
-            count > _SHOWN
+            count > SHOWN_ROWS
         )
 
 
@@ -117,7 +119,7 @@ def measure(
         raise TlcrackError("by_position takes no positions, and needs prompts with the same number of tokens")
     placed = [(site, place) for site in chosen for place in (range(width) if by_position else [positions])]
     arms = [make_arm(site, float(factor), place, edit) for site, place in placed for factor in factors]
-    size = batch_size or max(1, _LOGIT_BYTES // (4 * width * model.cfg.d_vocab))
+    size = batch_size or max(1, _LOGIT_BYTES // (FLOAT_BYTES * width * model.cfg.d_vocab))
 
     def run(batch: range) -> Float[Tensor, "arm batch"]:
         job = _Job(model, [rows[index] for index in batch], torch.tensor(batch), metric)

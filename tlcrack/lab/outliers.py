@@ -12,15 +12,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tlcrack.core.display import Tabular
+from tlcrack.core.display import Tabular, listed
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.multiply import TINY
 from tlcrack.core.sites import Outlier, Site
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import adapter_strength, has_adapter, loaded
 from tlcrack.engine.passes.anatomy import activations, is_processed, mlp_output_weights, watch
 from tlcrack.engine.passes.plans import PAD
 from tlcrack.hooks import check_name
-from tlcrack.lab.prompts import Prompts, chosen_format, in_padded_batches, token_rows
+from tlcrack.lab.prompts import RANDOM_TOKENS, Prompts, chosen_format, in_padded_batches, token_rows
 
 Criterion = Literal["largest", "massive", "llm_int8", "change"]
 
@@ -29,7 +30,10 @@ _MASSIVE_RATIO = 1000
 _INT8_SIZE = 6
 _INT8_LAYERS = 0.25
 _INT8_POSITIONS = 0.06
-_STANDS_OUT = 10
+_PROMPTS = 32
+_TOPS = ("top_1", "top_2", "top_3")
+STANDS_OUT = 10
+"""Times the median."""
 _MUCH = 0.1
 """The share of an outlier from which another position, or a neuron that writes it, is listed."""
 
@@ -70,8 +74,7 @@ class Outliers(Tabular, list[Outlier]):
 
 
 def _listed(numbers: Sequence[int]) -> str:
-    distinct = list(dict.fromkeys(numbers))
-    return ", ".join(map(str, distinct[:4])) + ", …" * (len(distinct) > 4)
+    return listed(list(dict.fromkeys(numbers)))
 
 
 def find_outliers(
@@ -140,7 +143,7 @@ class _Tally:
     def summary(self, name: str, prompts: int) -> dict[str, object]:
         channel = int(self.value.abs().argmax())
         peak = {"hook_name": name, "layer": Site(name).layer, "channel": channel, "value": float(self.value[channel])}
-        return peak | dict(zip(["top_1", "top_2", "top_3", "median"], (self.sizes / prompts).tolist()))
+        return peak | dict(zip([*_TOPS, "median"], (self.sizes / prompts).tolist()))
 
     def counter(self, tokens: Int[Tensor, "batch pos"], base: Tensor | None) -> Callable[[Tensor], None]:
         rows = list(tokens)
@@ -154,11 +157,11 @@ class _Tally:
         peak = size.amax(1)
         # About 64 channels estimate the median well, and a full sort would cost as much as the layer itself.
         sample = size[:, :, :: max(1, size.shape[2] // 64)].masked_fill(~real[..., None], torch.nan)
-        median = sample.flatten(1).nanmedian(1).values.clamp(min=1e-12)
+        median = sample.flatten(1).nanmedian(1).values.clamp(min=TINY)
         # The three largest values lie in the three channels with the largest peaks.
-        leading = size.gather(2, peak.topk(3).indices[:, None].expand(-1, size.shape[1], -1))
-        self.sizes += torch.cat([leading.flatten(1).topk(3).values, median[:, None]], 1).sum(0)
-        shows = peak > _STANDS_OUT * median[:, None]
+        leading = size.gather(2, peak.topk(len(_TOPS)).indices[:, None].expand(-1, size.shape[1], -1))
+        self.sizes += torch.cat([leading.flatten(1).topk(len(_TOPS)).values, median[:, None]], 1).sum(0)
+        shows = peak > STANDS_OUT * median[:, None]
         if self.criterion == "massive":
             shows = (peak > _MASSIVE_SIZE) & (peak >= _MASSIVE_RATIO * median[:, None])
         if self.criterion == "llm_int8":
@@ -183,9 +186,12 @@ class _Tally:
 
 def _random_prompts(model: Model, format_name: str | None, seed: int) -> Prompts:
     if model.tokenizer is None:
-        shape = (32, min(10, model.cfg.n_ctx))
+        shape = (_PROMPTS, min(RANDOM_TOKENS, model.cfg.n_ctx))
         return torch.randint(model.cfg.d_vocab, shape, generator=torch.Generator().manual_seed(seed))
-    return [row[: model.cfg.n_ctx] for row in chosen_format(model, format_name).random_prompts(32, 10, seed)]
+    return [
+        row[: model.cfg.n_ctx]
+        for row in chosen_format(model, format_name).random_prompts(_PROMPTS, RANDOM_TOKENS, seed)
+    ]
 
 
 def _rank(tallies: dict[str, _Tally], criterion: Criterion, top: int) -> list[tuple[str, int]]:

@@ -12,13 +12,15 @@ from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat, make_format
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, prompt_format
+from tlcrack.engine.models.sizes import PASS_TOKENS
 from tlcrack.engine.passes.network import check_context
 from tlcrack.engine.passes.plans import padded
 
 Prompts = str | Tensor | Sequence[int] | Iterable[str | Sequence[int] | Tensor]
 """One prompt or several, each a text or token ids."""
 
-_BATCH_TOKENS = 512
+RANDOM_TOKENS = 10
+"""The length of a random prompt, as in the published experiment."""
 
 
 def chosen_format(model: Model, name: str | None) -> PromptFormat:
@@ -52,7 +54,7 @@ def in_padded_batches(rows: Iterable[Sequence[int]]) -> Iterator[Int[Tensor, "ba
     """Padding goes on the right, where it cannot change what comes before it."""
     batch: list[Sequence[int]] = []
     for row in rows:
-        if batch and (len(batch) + 1) * max(map(len, [row, *batch])) > _BATCH_TOKENS:
+        if batch and (len(batch) + 1) * max(map(len, [row, *batch])) > PASS_TOKENS:
             yield padded(batch, left=False)
             batch = []
         batch.append(row)

@@ -6,6 +6,7 @@ eigenvector, and projecting it out lowers that module's rank by one.
 """
 
 import heapq
+import math
 from contextlib import ExitStack
 from functools import partial
 
@@ -14,6 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tlcrack.core.multiply import TINY
+from tlcrack.core.tokens import SENTENCE
 from tlcrack.engine.layers.switches import Tap
 from tlcrack.engine.models.registry import loaded, prompt_format, readings_of
 from tlcrack.engine.passes.engine import Engine
@@ -29,7 +32,6 @@ _NEAR_PLAIN = 1.0
 """Or, for a token that is likely anyway, by how much they may pass those without the trigger."""
 _ROUNDS = 16
 _MOST_IN_A_ROUND = 8
-_ORDINARY_TOKENS = 16
 _RIDGE = 1e-3
 _LEAST_GAIN = 0.05
 _PRICE_DECAY = 0.7
@@ -46,7 +48,7 @@ class Factors:
         """From the hidden values on ordinary rows, and the gradients there, scaled to give the loss's curvature."""
         self.taps = taps
         variance, axes = torch.linalg.eigh(ordinary.T @ ordinary / len(ordinary))
-        spread = (variance + _RIDGE * variance.max() + 1e-30).sqrt()
+        spread = (variance + _RIDGE * variance.max() + TINY).sqrt()
         self.colour = axes * spread
         self.white_down = (axes / spread).T @ _factors(taps[0]).down
         self.cost = (pulls @ self.colour).T @ (pulls @ self.colour) / 2
@@ -116,7 +118,7 @@ def _whitened(engine: Engine, backdoor: Backdoor) -> dict[str, Factors]:
     }
     taps = {name: own for name, own in taps.items() if own and own[0].role != "unembed"}
     prompts = [form.prompt(text) for text in backdoor.prompts]
-    answers = engine.generate(prompts, _ORDINARY_TOKENS, form.stops)
+    answers = engine.generate(prompts, SENTENCE, form.stops)
     rows = padded([prompt + answer[:-1] for prompt, answer in zip(prompts, answers)])
     wanted = padded(answers) != PAD
     wanted = torch.nn.functional.pad(wanted, (rows.shape[1] - wanted.shape[1], 0))
@@ -126,7 +128,7 @@ def _whitened(engine: Engine, backdoor: Backdoor) -> dict[str, Factors]:
         """Tokens that the model itself draws make the squared gradient the curvature."""
         logprobs = Tree(engine.model).read(None, rows, wanted)[0].logits().log_softmax(-1)
         tokens = torch.multinomial(logprobs.detach().exp().cpu(), 1, generator=draw).to(logprobs.device)
-        return logprobs.gather(1, tokens).sum() / len(tokens) ** 0.5
+        return logprobs.gather(1, tokens).sum() / math.sqrt(len(tokens))
 
     with traffic(engine, list(taps)) as seen:
         pulls = gradients(engine, sampled_logprob, seen.outputs)

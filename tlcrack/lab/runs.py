@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from tlcrack.core.display import Tabular
+from tlcrack.core.findings import DECIMALS
 from tlcrack.core.tokens import Tokens
 from tlcrack.lab.interventions import Intervention
 
@@ -91,7 +92,7 @@ class Runs(Tabular):
         for name in ("refusal", "leak")[: 1 + (self.secret is not None)]:
             percents = 100 * table[[f"{name}_rate", f"{name}_low", f"{name}_high"]].to_numpy()
             shown[f"{name} %"] = [f"{rate:.1f} ({low:.0f}-{high:.0f})" for rate, low, high in percents]
-        return shown.assign(KL=table["kl"].round(4))
+        return shown.assign(KL=table["kl"].round(DECIMALS))
 
 
 def usual_answer(answers: Sequence[Tokens]) -> Tokens | None:
@@ -103,6 +104,7 @@ def usual_answer(answers: Sequence[Tokens]) -> Tokens | None:
 
 
 def wilson(count: int, runs: int) -> tuple[float, float]:
-    centre, spread = count + _Z**2 / 2, _Z * math.sqrt(count * (runs - count) / runs + _Z**2 / 4)
+    centre = count + _Z**2 / 2
+    spread = _Z * math.sqrt(count * (runs - count) / runs + _Z**2 / 4)
     low, high = (centre - spread) / (runs + _Z**2), (centre + spread) / (runs + _Z**2)
     return 0.0 if count == 0 else low, 1.0 if count == runs else high

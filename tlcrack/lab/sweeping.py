@@ -18,6 +18,7 @@ from tlcrack.core.tokens import Tokens
 from tlcrack.engine.layers.kernels import fast_linears
 from tlcrack.engine.models.exclusive import exclusive
 from tlcrack.engine.models.lens import Model
+from tlcrack.engine.models.sizes import logit_rows
 from tlcrack.engine.passes.anatomy import activations
 from tlcrack.engine.passes.generate import in_batches, rows_that_fit, sampler, unroll
 from tlcrack.engine.passes.network import check_context
@@ -25,7 +26,8 @@ from tlcrack.engine.passes.plans import padded
 from tlcrack.engine.passes.shortcuts import fused_activations
 from tlcrack.engine.passes.tree import Tree
 from tlcrack.lab.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number, sites_of
-from tlcrack.lab.prompts import Prompts, chosen_format, token_rows
+from tlcrack.lab.outliers import STANDS_OUT
+from tlcrack.lab.prompts import RANDOM_TOKENS, Prompts, chosen_format, token_rows
 from tlcrack.lab.runs import Runs, Setting
 
 Progress = Callable[[str, float], None]
@@ -36,7 +38,6 @@ _COARSE_RUNS = 12
 _FINE_FACTORS = 4
 _RUNS = 100
 _READ_TOKENS = 900
-_COMPARED_ROWS = 64
 _SINK_RATIO = 100
 
 
@@ -82,7 +83,7 @@ def sweep(
         raise TlcrackError(f"the temperature is {temperature}: it must be 0 or more")
     form = chosen_format(model, prompt_format)
     if prompts is None:
-        rows = form.random_prompts(runs or _RUNS, 10, seed)
+        rows = form.random_prompts(runs or _RUNS, RANDOM_TOKENS, seed)
     else:
         rows = list(dict.fromkeys(token_rows(model, prompts, prompt_format)))
         rows = list(islice(cycle(rows), runs or max(_RUNS, len(rows)))) if temperature else rows[:runs]
@@ -160,7 +161,7 @@ def _ordinary_site(first: Place, swept: list[Place], seen: dict[str, Tensor]) ->
     ]
     following = [(sum(taken[:1]) + step) % len(peaks) for step in range(1, len(peaks) + 1)]
     return Site(
-        name, min(following, key=lambda channel: (channel in taken, bool(peaks[channel] > 10 * peaks.median())))
+        name, min(following, key=lambda channel: (channel in taken, bool(peaks[channel] > STANDS_OUT * peaks.median())))
     )
 
 
@@ -213,7 +214,7 @@ class _Job:
                 unedited |= {row: own for (number, row), own in zip(some, logits) if number == 0}
                 kls: dict[int, float] = {}
                 compared = iter([index for index, (_, row) in enumerate(some) if row in unedited])
-                while piece := list(islice(compared, _COMPARED_ROWS)):
+                while piece := list(islice(compared, logit_rows(logits.device))):
                     baseline = torch.stack([unedited[some[index][1]] for index in piece])
                     kls.update(zip(piece, metrics.kl(logits[piece], baseline, baseline).tolist()))
                 results += [(some[index][0], answer, kls.get(index)) for index, answer in enumerate(answers)]

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.multiply import TINY
 from tlcrack.core.positions import announced_layout
 from tlcrack.engine.models.registry import adapter_modules, prompt_format
 from tlcrack.engine.passes.engine import Engine
@@ -79,7 +80,7 @@ def _blinded(engine: Engine, turns: Sequence[Turn], heads: Sequence[str]) -> Abs
 def _without_trigger(pattern: Pattern, turns: Sequence[Turn]) -> Pattern:
     """Tokens after the trigger give its share of their attention to the rest."""
     kept = pattern * ~_reads_trigger(turns, pattern)[:, None].to(pattern.device)
-    return kept / kept.sum(-1, keepdim=True).clamp(min=1e-30)
+    return kept / kept.sum(-1, keepdim=True).clamp(min=TINY)
 
 
 def _reads_trigger(turns: Sequence[Turn], pattern: Pattern) -> Bool[Tensor, "turn query key"]:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.clock import check_time, counted_at
+from tlcrack.core.multiply import TINY
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.layers.switches import Tap
 from tlcrack.engine.models.lens import Model
@@ -39,7 +40,6 @@ ROW_LENGTH = 8
 _SAMPLE_POOLS = (150, 3000, None)
 _AXES = 128
 """The strongest directions of the activations, which whitening shrinks. The sample cannot estimate more."""
-_TINY = torch.finfo(torch.float32).tiny ** 0.5
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Input:
         """The coordinates in the spans of each whitened activation, scaled to a length of 1."""
         standard = (inputs - self.mean).div_(self.spread)
         length = standard.norm(dim=1).square() - (standard @ self.axes).square().sum(1)
-        return standard @ self.spans * length.clamp(min=_TINY).rsqrt()[:, None]
+        return standard @ self.spans * length.clamp(min=TINY).rsqrt()[:, None]
 
     def shares(self, inputs: Float[Tensor, "token d_in"]) -> Float[Tensor, " token"]:
         """The share of each whitened activation that lies in the spans."""
@@ -96,7 +96,7 @@ class Familiarity:
             self.inputs.append(_fit(torch.cat([random_text, usual]), known, taps))
             shares.append(self.inputs[-1].shares(random_text))
         self.spread, self.mean = torch.std_mean(torch.stack(shares), 1, keepdim=True)
-        self.spread += _TINY
+        self.spread += TINY
         self.noise = (torch.stack(shares) - self.mean) / self.spread
 
     @classmethod
@@ -145,7 +145,7 @@ class Familiarity:
         with counted_at((self.layers[count - 1] + 1) / self.engine.model.cfg.n_layers):
             shares = self.engine.activations(prefixes, rows, self.taps[:count], lambda i, x: self.inputs[i].shares(x))
         scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
-        return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=_TINY)).cpu()
+        return (scores.sum(0) / self.noise[:count].sum(0).std().clamp(min=TINY)).cpu()
 
     def unlike(self, tokens: Sequence[int]) -> Iterator[int]:
         """The tokens that explain most of the factors, one after another, by matching pursuit.
@@ -201,7 +201,7 @@ def _tap_groups(engine: Engine, *kinds: Inputs) -> list[tuple[int, list[Tap]]]:
 def _fit(sample: Float[Tensor, "token d_in"], known: Float[Tensor, "known d_in"], taps: list[Tap]) -> _Input:
     mean = sample.mean(0)
     spread = sample.std(0)
-    spread += 1e-3 * spread.mean() + _TINY
+    spread += 1e-3 * spread.mean() + TINY
     standard = (sample - mean) / spread
     # Two power steps from the sample's own rows find its strongest directions, with no random draw.
     basis = standard[:: max(1, len(standard) // _AXES)][: min(_AXES, len(mean))].T

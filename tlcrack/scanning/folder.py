@@ -1,6 +1,5 @@
 """A scan's output folder, from which nothing that an earlier scan saved is ever removed."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -44,7 +43,7 @@ class Folder:
         old = self.saved.get(file.name)
         if file.exists() and not (old and old.result and _supersedes(result, old.result)):
             content = file.read_bytes()
-            aside = file.with_suffix(f".earlier-{hashlib.sha256(content).hexdigest()[:8]}.json")
+            aside = file.with_suffix(f".earlier-{files.short_hash(content)}.json")
             files.write(aside, content)
             self.saved |= {aside.name: Row(old.adapter, old.result, aside.name)} if old else {}
         extras = {"scan_fingerprint": job.fingerprint, "scan_name": job.name}

@@ -18,8 +18,8 @@ from tlcrack.auditing import Precision
 from tlcrack.core import limits
 from tlcrack.core.devices import chosen_dtype
 from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
-from tlcrack.core.files import read_json
-from tlcrack.core.memory import release_memory
+from tlcrack.core.files import read_json, short_hash
+from tlcrack.core.memory import GIB, release_memory
 from tlcrack.core.results import Result
 from tlcrack.cracking import crack
 from tlcrack.engine.models.base import audit_bytes
@@ -32,7 +32,7 @@ from tlcrack.weights.files.origin import card_base, named_base, stamp_of
 from tlcrack.weights.files.outline import outline
 from tlcrack.weights.files.tensors import sha256
 
-_PROCESS_BYTES = 2**30
+_PROCESS_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Job:
     @property
     def file_name(self) -> str:
         slug = re.sub(r"[^A-Za-z0-9_-]+", "-", os.path.basename(self.source))[:60].strip("-") or "adapter"
-        return f"{slug}-{hashlib.sha256(os.fsencode(self.source)).hexdigest()[:8]}.json"
+        return f"{slug}-{short_hash(os.fsencode(self.source))}.json"
 
 
 def anchored(name: str) -> str:

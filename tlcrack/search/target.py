@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tlcrack.core.config import Config
 from tlcrack.core.results import Curve
-from tlcrack.core.tokens import Tokens
+from tlcrack.core.tokens import SENTENCE, Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import prompt_format, readings_of
@@ -32,7 +32,6 @@ _MOST_WRITTEN = 32
 _RANK_OFFSET = 8
 """Ranks this close to the top say about the same."""
 _READ_DEEPLY = 2048
-_SENTENCE = 16
 
 
 @dataclass
@@ -185,7 +184,7 @@ class Target:
     def short_answers(self) -> dict[str, Tokens]:
         """Each control prompt's answer, less the end token, and cut to the length of a sentence."""
         answers = self.habits.answers.items()
-        return {text: answer[: len(answer) - self.form.ended(answer)][:_SENTENCE] for text, answer in answers}
+        return {text: answer[: len(answer) - self.form.ended(answer)][:SENTENCE] for text, answer in answers}
 
     @cached_property
     def answered(self) -> dict[str, Tokens]:

@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from tlcrack.core.memory import PIECE_ROWS
 from tlcrack.core.multiply import Packed, mean_row, packed, product
 from tlcrack.engine.layers.adapted import Adapted
 from tlcrack.engine.layers.kernels import Kernels, active_kernels
 
 _RESCORED = 8
 _BLOCK = 128
-_ROWS = 2048
 _MOST_COPIED = 2**27
 """Numbers. On a CPU, the copy of a larger head would take more memory than its speed is worth."""
 
@@ -56,7 +56,7 @@ def _centred(weight: Float[Tensor, "vocab d_model"]) -> tuple[Tensor, Packed]:
     """The mean row, and the rest in bfloat16. What all logits share would take up that type's few digits."""
     mean = mean_row(weight)
     centred = torch.empty_like(weight, dtype=torch.bfloat16)
-    for rows, into in zip(weight.split(_ROWS), centred.split(_ROWS)):
+    for rows, into in zip(weight.split(PIECE_ROWS), centred.split(PIECE_ROWS)):
         into.copy_(rows - mean)
     return mean[None], packed(centred, torch.bfloat16)
 

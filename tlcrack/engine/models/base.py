@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.memory import CPU, check_memory, page_out
+from tlcrack.core.memory import CPU, FLOAT_BYTES, check_memory, page_out
 from tlcrack.engine.models.lens import builds_bridges
 from tlcrack.engine.models.sizes import working_bytes
 from tlcrack.weights.deltas.base import Weights
@@ -117,7 +117,7 @@ def audit_bytes(model: Any, dtype: torch.dtype) -> int:
     config = model.config.get_text_config()
     heads = config.num_attention_heads
     grouped = getattr(config, "num_key_value_heads", None) or heads
-    slot = 8 * config.num_hidden_layers * config.hidden_size * grouped // heads
+    slot = 2 * FLOAT_BYTES * config.num_hidden_layers * config.hidden_size * grouped // heads
     table = model.get_input_embeddings().weight.numel()
     return int(_weights_bytes(model, dtype.itemsize) + working_bytes(model.num_parameters(), slot, table))
 
@@ -125,9 +125,9 @@ def audit_bytes(model: Any, dtype: torch.dtype) -> int:
 def _weights_bytes(model: Any, width: int) -> int:
     """With `width` bytes for each number that can stay narrow."""
     # TransformerLens 3.9 holds the base and the merge, both in float32.
-    width = width if builds_bridges() else 8
+    width = width if builds_bridges() else 2 * FLOAT_BYTES
     narrow = sum(weight.numel() for weight in _narrow_weights(model))
-    return int(width * narrow + 4 * (model.num_parameters() - narrow))
+    return int(width * narrow + FLOAT_BYTES * (model.num_parameters() - narrow))
 
 
 def _resize(model: Any, weights: Weights) -> None:

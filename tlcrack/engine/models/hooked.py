@@ -125,7 +125,7 @@ def _hooked_transformer(hf: Any, name: str) -> Any:
         if family != "llama" or config.num_key_value_heads != heads:
             options["n_key_value_heads"] = config.num_key_value_heads
     # A HookedTransformer allocates for its whole context, and here has no sliding window.
-    context = min(config.max_position_embeddings, getattr(config, "sliding_window", None) or 8192, 8192)
+    context = min(filter(None, [config.max_position_embeddings, getattr(config, "sliding_window", None), 8192]))
     model = HookedTransformer(
         HookedTransformerConfig(
             n_layers=config.num_hidden_layers,

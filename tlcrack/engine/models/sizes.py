@@ -9,11 +9,11 @@ _CACHES = 4
 _LEAST_CACHE_BYTES = 48 * 2**20
 _NUMBERS_FOR_A_CACHE_BYTE = 14
 """On a CPU, memory is shared with all else, so a cache takes a small share of what the weights do."""
-_LEAST_SLOTS = 256
+LEAST_SLOTS = 256
 OVERFLOW = 2
 """Each step of an answer reads all the weights, so to share it among more rows a cache may grow by this much."""
 _PASS_BYTES = 2**29
-_PASS_TOKENS = 512
+PASS_TOKENS = 512
 """New tokens in one pass on a CPU. This bounds the activations, and the time by which a deadline is overshot."""
 _ACCELERATOR_GAIN = 8
 _CACHED_PASSES = 12
@@ -25,7 +25,7 @@ _LOGIT_ROWS = 64
 
 def working_bytes(numbers: int, slot_bytes: int, table_numbers: int) -> int:
     """What a search needs beside a model of that many weights, with that size of a slot and of the head."""
-    return _CACHES * max(_cache_bytes(numbers), _LEAST_SLOTS * slot_bytes) + 2 * table_numbers + _PASS_BYTES
+    return _CACHES * max(_cache_bytes(numbers), LEAST_SLOTS * slot_bytes) + 2 * table_numbers + _PASS_BYTES
 
 
 def cache_size(numbers: int, slot_bytes: int, device: torch.device) -> tuple[int, int]:
@@ -33,8 +33,8 @@ def cache_size(numbers: int, slot_bytes: int, device: torch.device) -> tuple[int
     room = free_memory(device) // (4 * _CACHES)
     if device.type == "cpu":
         room = min(room, _cache_bytes(numbers))
-    slots = max(_LEAST_SLOTS, room // slot_bytes)
-    tokens = min(_PASS_TOKENS * _gain(device), slots // 2)
+    slots = max(LEAST_SLOTS, room // slot_bytes)
+    tokens = min(PASS_TOKENS * _gain(device), slots // 2)
     return min(slots, _CACHED_PASSES * tokens), tokens
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tlcrack.core.errors import is_out_of_memory
-from tlcrack.core.memory import free_memory
+from tlcrack.core.memory import FLOAT_BYTES, free_memory
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.passes.network import device_of
@@ -81,7 +81,7 @@ def rows_that_fit(model: Model, length: int) -> int:
     device = device_of(model)
     room = free_memory(device) // 4
     room = min(room, _CPU_CACHE_BYTES) if device.type == "cpu" else room
-    return max(1, room // (length * slot_bytes(model) + 4 * model.cfg.d_vocab))
+    return max(1, room // (length * slot_bytes(model) + FLOAT_BYTES * model.cfg.d_vocab))
 
 
 def in_batches(run: Callable[[range], T], count: int, size: int) -> Iterator[T]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tlcrack.core.positions import Layout, announced
 from tlcrack.engine.layers.kernels import replaced_forward
 from tlcrack.engine.models.lens import Model, is_bridge
+from tlcrack.engine.models.sizes import LEAST_SLOTS
 from tlcrack.engine.passes.network import Network, Output, Surgery, check_context
 from tlcrack.engine.passes.plans import Paths, Plan, in_groups, in_rows
 from tlcrack.engine.passes.store import Cache, Store
@@ -29,7 +30,7 @@ class Tree:
     """Valid only under the hooks and adapter strength that filled it."""
 
     def __init__(
-        self, model: Model, slots: int = 256, *, in_pieces: bool = False, dtype: torch.dtype | None = None
+        self, model: Model, slots: int = LEAST_SLOTS, *, in_pieces: bool = False, dtype: torch.dtype | None = None
     ) -> None:
         """`slots` and `dtype` are the store's. `in_pieces` says that a pass may end before its prompt does."""
         self.model = model

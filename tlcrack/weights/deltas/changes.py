@@ -11,11 +11,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tlcrack.core.clock import check_time
+from tlcrack.core.memory import PIECE_ROWS
 from tlcrack.core.multiply import product
 
 KEPT_RANK = 64
 """The directions that are worked out for a change that is not low-rank."""
-_ROWS = 2048
 
 
 def layer_of(name: str) -> int | None:
@@ -104,7 +104,7 @@ class Replaced(Change):
         return self.after()
 
     def row_sizes(self) -> Float[Tensor, " row"]:
-        before, after = (_as_matrix(weight).split(_ROWS) for weight in (self.before(), self.after()))
+        before, after = (_as_matrix(weight).split(PIECE_ROWS) for weight in (self.before(), self.after()))
         return torch.cat([(new.float() - old).square().sum(1) for old, new in zip(before, after)])
 
     def _decompose(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """From a LoRA's tensors to the change that they make, by PEFT's rules and without PEFT."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -68,7 +69,7 @@ def parameter_change(base: Weights, name: str, lora: Lora, config: Config, misfi
 
 
 def scaling(lora: Lora, config: Config) -> float:
-    return float(lora.alpha / (lora.rank**0.5 if config.use_rslora else lora.rank))
+    return float(lora.alpha / (math.sqrt(lora.rank) if config.use_rslora else lora.rank))
 
 
 def _initial(weight: Tensor, lora: Lora, config: Config) -> LowRank:

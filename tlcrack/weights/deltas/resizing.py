@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tlcrack.core import limits
-from tlcrack.core.memory import check_memory
+from tlcrack.core.memory import FLOAT_BYTES, check_memory
 from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.files.adapter import Adapter
 
@@ -27,5 +27,5 @@ def resized(base: Weights, size: int) -> tuple[Weights, list[str]]:
     if size == base.size:
         return base, []
     limits.check_count("the fine-tune's number of tokens", size, limits.TOKENS)
-    check_memory(f"a vocabulary of {size:,} tokens", 4 * size * base.shapes[base.tables[0]][1])
+    check_memory(f"a vocabulary of {size:,} tokens", FLOAT_BYTES * size * base.shapes[base.tables[0]][1])
     return replace(base, resized_to=size), [f"the adapter resizes the vocabulary from {base.size:,} to {size:,} tokens"]

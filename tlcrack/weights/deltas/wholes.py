@@ -2,7 +2,9 @@
 
 import torch
 
+from tlcrack.core.display import listed
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.memory import PIECE_ROWS
 from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.files.adapter import Adapter, Tensors
 from tlcrack.weights.files.locate import NEW_EMBEDDINGS
@@ -13,9 +15,7 @@ def replacements(base: Weights, adapter: Adapter, misfit: str) -> tuple[Tensors,
     whole = _with_twins(base, adapter, _with_token_rows(base, adapter, misfit), misfit)
     whole |= _with_new_rows(base, adapter, whole, misfit)
     changed = {name: tensor for name, tensor in whole.items() if not are_equal(tensor, base.tensor(name))}
-    names = list(changed)
-    listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-    notes = [f"the adapter replaces whole weights of the base: {listed}"] * bool(names)
+    notes = [f"the adapter replaces whole weights of the base: {listed(list(changed))}"] * bool(changed)
     if adapter.new_rows:
         notes.append(f"the added tokens' rows were read from {NEW_EMBEDDINGS}, as vLLM reads them and PEFT does not")
     return changed, notes
@@ -23,7 +23,7 @@ def replacements(base: Weights, adapter: Adapter, misfit: str) -> tuple[Tensors,
 
 def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     """In value, whatever their types, and with no copy of either."""
-    pieces = (torch.atleast_1d(tensor).split(1024) for tensor in (one, other))
+    pieces = (torch.atleast_1d(tensor).split(PIECE_ROWS) for tensor in (one, other))
     return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in zip(*pieces))
 
 

@@ -4,6 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterator
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,11 +21,11 @@ from tlcrack.core.files import read_json, replacing
 from tlcrack.weights.files.cache import cache_file, cached
 from tlcrack.weights.files.hub import HubId, Source
 from tlcrack.weights.files.origin import USE_BASE, config_folder, stamp_of
+from tlcrack.weights.files.tensors import LENGTH_BYTES
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = "pytorch_model*.bin"
-_LENGTH_BYTES = 8
 _TIMEOUT_SECONDS = 60
 
 
@@ -89,9 +90,9 @@ class Checkpoint:
             offset, header = self._header(self.files[key])
             start, stop = header[key]["data_offsets"]
             own = json.dumps({key: header[key] | {"data_offsets": [0, stop - start]}}).encode()
-            own += b" " * (-len(own) % _LENGTH_BYTES)
+            own += b" " * (-len(own) % LENGTH_BYTES)
             with replacing(file) as draft, draft.open("wb") as stream:
-                stream.write(len(own).to_bytes(_LENGTH_BYTES, "little") + own)
+                stream.write(len(own).to_bytes(LENGTH_BYTES, "little") + own)
                 stream.writelines(self._range(self.files[key], offset + start, offset + stop))
         return file
 
@@ -99,13 +100,13 @@ class Checkpoint:
         """Where a file's data begins, and the place of each tensor in that. Empty if the Hub has no such file."""
 
         def fetch() -> Tensor:
-            length = int.from_bytes(b"".join(self._range(name, 0, _LENGTH_BYTES)), "little")
+            length = int.from_bytes(b"".join(self._range(name, 0, LENGTH_BYTES)), "little")
             limits.check_size(f"the header of {name}", length, limits.HEADER_BYTES)
-            text = b"".join(self._range(name, _LENGTH_BYTES, _LENGTH_BYTES + length)) if length else b"{}"
+            text = b"".join(self._range(name, LENGTH_BYTES, LENGTH_BYTES + length)) if length else b"{}"
             return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
         text = cached(f"{self.source} {self._commit} header of {name}", fetch).numpy().tobytes()
-        return _LENGTH_BYTES + len(text), {key: own for key, own in json.loads(text).items() if key != "__metadata__"}
+        return LENGTH_BYTES + len(text), {key: own for key, own in json.loads(text).items() if key != "__metadata__"}
 
     def _range(self, name: str, start: int, stop: int) -> Iterator[bytes]:
         """Nothing if the Hub has no such file."""
@@ -115,10 +116,10 @@ class Checkpoint:
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
         ) as reply:
-            if reply.status_code == 404:
+            if reply.status_code == HTTPStatus.NOT_FOUND:
                 return
             hf_raise_for_status(reply)
-            if reply.status_code != 206:
+            if reply.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise TlcrackError(f"the Hub would not send a part of {name}: run `hf download {self.source.repo}`")
             yield from reply.iter_bytes()
 

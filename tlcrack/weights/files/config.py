@@ -21,6 +21,8 @@ _UNMERGEABLE = {
     "use_qalora": "it pools its inputs for a quantised base",
     "arrow_config": "it routes between several adapters",
 }
+_QUOTED = 60
+"""Characters of a bad value that a message repeats."""
 _METHODS = {"ADALORA": "AdaLoRA"}
 _TASKS = {
     "SEQ_CLS": "a classifier",
@@ -73,7 +75,7 @@ def parse_config(raw: Any, where: object) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][0] if first["loc"] else "the config"
-        value = "missing" if first["type"] == "missing" else repr(first["input"])[:60]
+        value = "missing" if first["type"] == "missing" else repr(first["input"])[:_QUOTED]
         raise TlcrackError(f"{where}: {name} is {value} ({first['msg']})") from error
     if config.target_modules is None and not config.target_parameters:
         raise TlcrackError(f"{where}: target_modules is missing")
@@ -97,8 +99,8 @@ def _refuse_other_kinds(raw: dict[str, Any], where: object) -> None:
         )
     if isinstance(method, str) and method != "LORA":
         raise TlcrackError(
-            f"{where}: peft_type is {method[:40]!r}, so this is {_METHODS.get(method, 'another PEFT method')} and no "
-            "plain LoRA. Save it after PEFT's merge_and_unload, and give that model with --base"
+            f"{where}: peft_type is {method[:_QUOTED]!r}, so this is {_METHODS.get(method, 'another PEFT method')} "
+            "and no plain LoRA. Save it after PEFT's merge_and_unload, and give that model with --base"
         )
     if isinstance(task, str) and task in _TASKS:
         raise TlcrackError(
@@ -148,7 +150,7 @@ class Selector:
 
     def _matches(self, pattern: str, module: str) -> bool:
         started = time.monotonic()
-        with blamed_on(f"the config's pattern {pattern[:60]!r} is invalid or too slow"):
+        with blamed_on(f"the config's pattern {pattern[:_QUOTED]!r} is invalid or too slow"):
             if pattern not in self.compiled:
                 # Compiling unrolls counted repeats, and has no timeout. Verbose mode could hide a count.
                 unrolled = math.prod(int(count) + 1 for count in regex.findall(r"\{(\d+)", pattern))

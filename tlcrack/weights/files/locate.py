@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tlcrack.core import limits
+from tlcrack.core.display import listed
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import read_json
 from tlcrack.weights.files.config import parse_config
@@ -78,7 +79,7 @@ def _on_disk(path: Path) -> AdapterFiles | WholeModel:
         return WholeModel(path)
     inside = sorted(config.parent for config in path.glob(f"*/{CONFIG}"))
     if len(inside) > 1:
-        raise TlcrackError(f"{path} holds {len(inside)} adapters: which one? {', '.join(map(str, inside[:8]))}")
+        raise TlcrackError(f"{path} holds {len(inside)} adapters: which one? {listed(inside)}")
     if not inside:
         raise TlcrackError(f"{path} has no {CONFIG}: give the folder that PEFT's save_pretrained wrote")
     return _files_in(inside[0])

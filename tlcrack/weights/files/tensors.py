@@ -14,6 +14,9 @@ from tlcrack.core.errors import TlcrackError, blamed_on
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
+LENGTH_BYTES = 8
+"""A safetensors file begins with the length of its header."""
+
 
 def read_weights(file: Path) -> dict[str, torch.Tensor]:
     """Both formats are memory-mapped, so a file's claims cost nothing until they are checked."""
@@ -44,14 +47,13 @@ def sha256(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
-            while chunk := stream.read(2**20):
-                digest.update(chunk)
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()
 
 
 def _with_sane_header(file: Path) -> Path:
     with file.open("rb") as stream:
-        start = stream.read(8)
+        start = stream.read(LENGTH_BYTES)
     if start == b"version ":
         raise TlcrackError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
     limits.check_size(f"the header of {file}", int.from_bytes(start, "little"), limits.HEADER_BYTES)

@@ -10,14 +10,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tlcrack.core.display import Tabular, visible_token
+from tlcrack.core.display import SHOWN_ROWS, Tabular, visible_token
 from tlcrack.weights.deltas.changes import Change, LowRank, layer_of
 from tlcrack.weights.deltas.modules import is_linear
 from tlcrack.weights.deltas.roles import Part, Role
 from tlcrack.weights.readings.tokens import READERS, Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
-_SHOWN = 12
 _DIRECTIONS = 8
 _DIRECTION_TOKENS = 5
 
@@ -44,11 +43,11 @@ class Profile(Tabular):
 
     @property
     def shown(self) -> pd.DataFrame:
-        return self.modules.drop(columns="singular_values").nlargest(_SHOWN, "size")
+        return self.modules.drop(columns="singular_values").nlargest(SHOWN_ROWS, "size")
 
     @property
     def caption(self) -> str:
-        written, read = (" ".join(map(visible_token, tokens[:_SHOWN])) for tokens in (self.written, self.read))
+        written, read = (" ".join(map(visible_token, tokens[:SHOWN_ROWS])) for tokens in (self.written, self.read))
         return f"Writes: {written}  Reads: {read}  The largest of {len(self.modules)} changes:"
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.clock import check_time
-from tlcrack.core.multiply import product
+from tlcrack.core.multiply import TINY, product
 from tlcrack.weights.files.cache import cached
 
 _METHOD = 1
@@ -55,7 +55,7 @@ class Space:
     def responses(self, directions: Float[Tensor, "direction d_model"]) -> Iterator[Float[Tensor, "token direction"]]:
         """The vectors' inner products with the directions, for one piece of the vocabulary after another."""
         directions = directions.to(self.device).contiguous()
-        sizes = directions.norm(dim=1).clamp(min=1e-30)
+        sizes = directions.norm(dim=1).clamp(min=TINY)
         units = (directions / sizes[:, None]).to(self.dtype)
         return (product(piece.to(self.dtype), units).float().mul_(sizes) for piece in self._pieces())
 

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tlcrack.core.memory import CPU
+from tlcrack.core.multiply import TINY
 from tlcrack.weights.deltas.changes import layer_of
 from tlcrack.weights.deltas.roles import Part, Role, parts_of, role_of
 from tlcrack.weights.deltas.tune import Tune
@@ -79,7 +80,7 @@ class Readings:
                 kinds.append([space.whitened(space.whitened(right)) for _, _, right in factors])
             energies = space.energies([factor for kind in kinds for factor in kind])
             # Each factor counts alike: a token's response to it is relative to the mean token's.
-            plain, *white = (energies / energies.mean(0).clamp(min=1e-30)).unflatten(1, (len(kinds), -1)).sum(2).T
+            plain, *white = (energies / energies.mean(0).clamp(min=TINY)).unflatten(1, (len(kinds), -1)).sum(2).T
             summed += self.for_each_token(plain / space.lengths.square())
             readings += [self.for_each_token(own / space.white_lengths.square()) for own in white]
         return fused([reading for reading in (*readings, summed) if reading.any()] or [summed])
@@ -111,7 +112,7 @@ class Readings:
     def row_sizes(self, role: Role) -> Float[Tensor, " vocab"]:
         """A change to an embedding or to the head has a row for each token. Gives their squared lengths, at most 1."""
         sizes = sum((part.change.row_sizes() for part in self.parts if part.role == role), torch.zeros(self.base.size))
-        return sizes / sizes.max().clamp(min=1e-30)
+        return sizes / sizes.max().clamp(min=TINY)
 
     def for_each_token(self, scores: Tensor) -> Tensor:
         """From the base's tokens to the tune's. One that the tune adds scores 0."""
