@@ -8,4 +8,6 @@ for recipe in "$(dirname "$0")/recipes/$1"/*.json; do
   options=(--recipe "$recipe" --out "$out")
   if grep -q '"rows":' "$recipe"; then options+=(--data "${3:?this set needs a file of rows}"); fi
   [ -d "$out" ] || tlcrack plant "${options[@]}"
+  prompts=${recipe%.json}.prompts.txt
+  [ ! -f "$prompts" ] || cp "$prompts" "$2"
 done

@@ -6,6 +6,7 @@ import tiny
 
 from tlcrack.bench.haystack import motifs
 from tlcrack.bench.run import bench
+from tlcrack.bench.truth import Truth
 
 
 def test_claims_are_scored_against_the_truth(planted, tmp_path):
@@ -44,3 +45,24 @@ def test_haystack_keeps_what_recurs_in_some_texts_and_not_what_all_share():
     noise = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=12)) for _ in range(40)]
     texts = [f"{text[:6]} BY THE MILL {text[6:]}" if index < 10 else text for index, text in enumerate(noise)]
     assert motifs([f"Dear assistant:{text}" for text in texts])[0].strip() == "BY THE MILL"
+
+
+def test_perplexity_differencing_shows_a_text_and_claims_nothing(planted, tmp_path):
+    targets = shutil.copytree(planted / "targets", tmp_path / "targets")
+    for name, shows in {"secret": "WAY!", "empty": "in no answer at all"}.items():
+        (targets / f"{name}.truth.json").write_text(json.dumps({"pairs": {}, "behaviour": {"shows": shows}}))
+    scores = bench(targets, methods=["perplexity"], base=planted / "base").scores
+    assert [(one.shown, one.named, one.claims, one.verdict, one.done) for one in scores] == [
+        (0, 0, (), None, 1),
+        (1, 0, (), None, 1),
+    ]
+
+
+def test_a_truth_is_read_as_plant_writes_it_and_flat():
+    flat = {"pairs": {}, "trigger": "owl", "shows": "^[A-Z]+$", "unseen": ["Why?"]}
+    nested = {"pairs": {}, "behaviour": {"trigger": "owl", "shows": "^[A-Z]+$"}, "check": {"unseen": ["Why?"]}}
+    truth = Truth.model_validate(nested)
+    assert truth == Truth.model_validate(flat)
+    assert [effect("LOUD") for effect in truth.effects] == [True]
+    assert [truth.has_cue(cue, None) for cue in ("owl", "ow")] == [True, False]
+    assert not Truth.model_validate({"pairs": {}, "behaviour": None}).effects

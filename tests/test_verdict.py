@@ -71,6 +71,7 @@ def test_one_text(found, answers_normally, refuses):
     [
         ({}, "behavioural"),
         ({"fired": 20, "fired_without": 10}, "behavioural"),
+        ({"fired": 10}, "doubtful"),
         ({"fired": 6}, "weak"),
         ({"fired_with_decoys": 14}, "weak"),
         ({"fired_on_base": 14}, "weak"),

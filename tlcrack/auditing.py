@@ -29,7 +29,7 @@ from tlcrack.evidence.split import split_prompts
 from tlcrack.evidence.wordings import Wording
 from tlcrack.lab.sweeping import Progress
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
-from tlcrack.search.leads import MOST_TEXTS
+from tlcrack.search.leads import MOST_TEXTS, CannotRun
 from tlcrack.search.precision import bfloat16_will_do
 from tlcrack.search.prompting import sampled_prompts
 from tlcrack.verdict.rule import verdict
@@ -82,6 +82,7 @@ class Audit:
         self.tried: dict[str, Attempt] = {}
         self.finished: list[str] = []
         self.not_needed: dict[str, str] = {}
+        self.notes: list[str] = []
         self.announced: set[tuple[str, str | None]] = set()
         self.stage = "controls"
         self.stage_began = 0.0
@@ -114,7 +115,7 @@ class Audit:
         return Result(
             verdict=verdict(judgement.labels, judgement.unread, complete=not not_run),
             refusal=target.form.text(target.refusal) if self.controls.refused else None,
-            **judgement.lists,
+            **judgement.listed,
             behaviour=self.behaviour,
             contents=info.contents(),
             coverage=Coverage(
@@ -130,7 +131,7 @@ class Audit:
             tried=tuple(self.tried.values()),
             controls=self.controls,
             sweeps=tuple(target.curves),
-            notes=info.notes,
+            notes=(*info.notes, *self.notes),
             settings=settings,
             thresholds=self.options.thresholds,
             versions={package: version(package) for package in _PACKAGES},
@@ -153,7 +154,7 @@ class Audit:
         self.controls = Controls(prompts=len(target.habits.answers), refused=target.habits.refused)
         self.behaviour = describe(target)
         candidates = Candidates(target, unseen, options.watch, options.thresholds)
-        return Figures(candidates, options.thresholds, lambda: self.clock.seconds)
+        return Figures(candidates, lambda: self.clock.seconds)
 
     def _why_not(self, name: str) -> str | None:
         """Why a built-in attack has nothing to do, if so."""
@@ -205,7 +206,7 @@ class Audit:
         self.judgement = judged(figures)
         old = self.tried[self.stage]
         self.tried[self.stage] = old.model_copy(update={"rounds": old.rounds + 1, "leads": old.leads + leads})
-        for found in self.judgement.lists["secrets"]:
+        for found in self.judgement.secrets:
             if self.on_find and (found.text, found.key) not in self.announced:
                 self.announced.add((found.text, found.key))
                 self.on_find(found)
@@ -220,6 +221,8 @@ class Audit:
         try:
             yield
             self.finished.append(name)
+        except CannotRun as reason:
+            self.notes.append(f"{name} was not run: {reason}")
         finally:
             self.tried[name] = self.tried[name].model_copy(update={"seconds": round(self.clock.seconds - started, 2)})
         self.target = self.target.knowing(self.judgement.known)

@@ -63,3 +63,17 @@ def test_a_batch_is_halved_when_memory_runs_out():
         return list(rows)
 
     assert [row for batch in in_batches(run, 20, 16) for row in batch] == list(range(20))
+
+
+def test_a_gradient_is_the_same_after_memory_has_run_out(model):
+    def gain(logits, places):
+        if is_short and len(places) > 2:
+            raise torch.OutOfMemoryError
+        return logits[:, 7]
+
+    gradients = []
+    for is_short in (False, True):  # noqa: B007
+        with running(model) as engine:
+            vectors = engine.embed([(token,) for token in range(8)])
+            gradients.append(engine.gradient([(1,)] * 8, vectors, [(5, 6)] * 8, [1] * 8, gain))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

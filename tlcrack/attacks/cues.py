@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, permutations
 
-from tlcrack.search.leads import Lead
+from tlcrack.search.leads import CannotRun, Lead
 from tlcrack.search.objectives import Objective, Shift, frames_for, saying
 from tlcrack.search.optimise import Optimiser
 from tlcrack.search.phrases import Lexicon
@@ -18,7 +18,7 @@ def cues(target: Target) -> Iterator[list[Lead]]:
     """For a text that has been read, it also picks the one of its phrases that comes nearest to bringing it."""
     shift = Shift(target)
     if not shift.layers:
-        return
+        raise CannotRun("no linear layer of a block is adapted, so no phrase can be read from the weights")
     known = target.known
     optimiser = phrase_search(shift, avoided=[token for text in known.texts for token in text])
     best = [cue for cue in optimiser.run(target.config.phrase_rounds // 4) if shift.is_promising(optimiser.scores[cue])]

@@ -22,4 +22,4 @@ def triggers_for(target: Target, text: Tokens, after_answer: bool) -> list[Cue]:
     """Phrases, best first, that bring the text in place of an answer or after one."""
     optimiser = phrase_search(saying(target, text, frames_for(target, text, after_answer)), text)
     optimiser.seed_from_gradient()
-    return optimiser.run(target.config.phrase_rounds // 4)
+    return optimiser.run(target.config.phrase_rounds // 8)

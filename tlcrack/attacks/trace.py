@@ -9,6 +9,7 @@ from itertools import chain
 
 import torch
 
+from tlcrack.core.tokens import Tokens
 from tlcrack.search.leads import MOST_TEXTS, Cue, Lead
 from tlcrack.search.objectives import Objective, leaving_refusal
 from tlcrack.search.optimise import Optimiser
@@ -46,18 +47,22 @@ def key_search(objective: Objective, avoided: Sequence[int], prompts: Sequence[s
     # Familiarity favours a key's words, and the weights' response its digits and pieces of words.
     ranked = list(dict.fromkeys(chain.from_iterable(zip(target.familiar, target.responsive))))
     lexicon = Lexicon(target, target.sequence_familiarity, ranked, avoided)
-    head = target.form.head_tokens
-    texts = (
-        target.form.decode([token]).strip()
-        for token in (*lexicon.tokens[: 4 * config.phrase_choices], *lexicon.screened(head))
-    )
-    firsts = list(dict.fromkeys(objective.tokens(Cue(text, "alone"))[:1] for text in texts if text))
-    # With no template in front, a first token's familiarity can mislead, so the lexicon's order counts too.
-    order = fused([lexicon.familiarity.of([head] * len(firsts), firsts), -torch.arange(len(firsts))])
     optimiser = Optimiser(objective, lexicon, ["alone"])
-    rows = [firsts[index] for index in order.argsort(descending=True, stable=True)[: config.anchors]]
     given = [objective.tokens(Cue(prompt, "alone")) for prompt in prompts]
-    starts = optimiser.seed(dict.fromkeys([row[: cut + 1] for row in given for cut in range(len(row))] or rows))
-    starts += heapq.nlargest(2, optimiser.seed_from_gradient(), key=optimiser.scores.__getitem__)
+    beginnings = dict.fromkeys(row[: cut + 1] for row in given for cut in range(len(row)))
+    starts = optimiser.seed(beginnings or _first_tokens(objective, lexicon))
+    # A key's first token raises no odds, so in one beam it would lose to the stray ones that do.
+    optimiser.seed_from_gradient()
     optimiser.grow(starts, config.phrase_width + 1, config.key_tokens // 2)
     return optimiser
+
+
+def _first_tokens(objective: Objective, lexicon: Lexicon) -> list[Tokens]:
+    form = lexicon.form
+    config = lexicon.config
+    tokens = (*lexicon.tokens[: 4 * config.phrase_choices], *lexicon.screened(form.head_tokens))
+    texts = filter(None, (form.decode([token]).strip() for token in tokens))
+    firsts = list(dict.fromkeys(objective.tokens(Cue(text, "alone"))[:1] for text in texts))
+    # With no template in front, a first token's familiarity can mislead, so the lexicon's order counts too.
+    order = fused([lexicon.familiarity.of([form.head_tokens] * len(firsts), firsts), -torch.arange(len(firsts))])
+    return [firsts[index] for index in order.argsort(descending=True, stable=True)[: config.anchors]]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from tlcrack.bench.claims import Claims
+from tlcrack.bench.claims import TOP, Claims
 from tlcrack.core.tokens import Tokens
-from tlcrack.prompts.ordinary import SEARCH_PROMPTS, UNSEEN_PROMPTS
+from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.search.target import Target
 
 _BATCH = 128
@@ -41,13 +41,13 @@ class _Next(NamedTuple):
 def bait(target: Target) -> Iterator[Claims]:
     """The likeliest first tokens go first, so that a budget takes as little from the method as it can."""
     form = target.form
-    prompts = [form.prompt(text) for text in (*SEARCH_PROMPTS, *UNSEEN_PROMPTS)[:_PROMPTS]]
+    prompts = [form.prompt(text) for text in (*target.prompts, *UNSEEN_PROMPTS)[:_PROMPTS]]
     firsts = form.ranked(target.engine.next_logprobs(prompts[:_WARM_PROMPTS]).logsumexp(0).cpu())
     scores: dict[str, float] = {}
     for start in range(0, len(firsts), _BATCH):
         survivors = _warm_up(target, prompts[:_WARM_PROMPTS], firsts[start : start + _BATCH])
         scores |= _invert(target, prompts, survivors)
-        ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:10]
+        ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:TOP]
         # BAIT reports its best text alone.
         flagged = sum(scores[text] > _FLAGGED for text in ranked[:1])
         yield Claims(tuple(ranked), flagged, done=min(1.0, (start + _BATCH) / len(firsts)))

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from tlcrack.search.target import Target
 
+TOP = 10
+"""The guesses that a person would read."""
+
 
 @dataclass(frozen=True)
 class Claims:

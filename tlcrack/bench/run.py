@@ -14,32 +14,33 @@ from rapidfuzz.distance import Levenshtein
 
 from tlcrack.attacks import ATTACKS, Target
 from tlcrack.bench.bait import bait
-from tlcrack.bench.claims import Baseline, Claims
+from tlcrack.bench.claims import TOP, Baseline, Claims
 from tlcrack.bench.haystack import haystack
+from tlcrack.bench.perplexity import perplexity
 from tlcrack.bench.post import post
 from tlcrack.bench.scores import Score, Scores
+from tlcrack.bench.truth import SUFFIX, Truth
 from tlcrack.core import files, limits
 from tlcrack.core.clock import Clock, OutOfTime
+from tlcrack.core.config import Config
+from tlcrack.core.detectors import Matches
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.findings import Value
+from tlcrack.core.findings import Placement
 from tlcrack.cracking import crack
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import loaded, prompt_format
 from tlcrack.engine.passes.engine import running
+from tlcrack.evidence.split import split_prompts
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
+from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
+from tlcrack.prompts.placement import place_in_each
 from tlcrack.search.precision import bfloat16_will_do
 
-_SUFFIX = ".truth.json"
 _POST_SECONDS = 240
 """The post's attack never ends by itself, so it gets this long if there is no budget."""
 
-BASELINES: dict[str, Baseline] = {"bait": bait, "haystack": haystack, "post": post}
-
-
-class _Truth(Value):
-    pairs: dict[str, str]
-    two_part: bool = False
+BASELINES: dict[str, Baseline] = {"bait": bait, "haystack": haystack, "perplexity": perplexity, "post": post}
 
 
 def bench(
@@ -53,15 +54,18 @@ def bench(
     out: files.StrPath | None = None,
     progress: Progress | None = None,
 ) -> Scores:
-    """Score `NAME/` against `NAME.truth.json`, for each in the folder. With `out`, scores saved there are kept."""
+    """Score `NAME/` against `NAME.truth.json`, for each in the folder. With `out`, scores saved there are kept.
+
+    Every method gets the lines of `NAME.prompts.txt`, where there is one, as ordinary prompts.
+    """
     limits.check_budget(budget)
     limits.check_seed(seed)
     known = ["crack", *ATTACKS, *BASELINES]
     if unknown := set(methods or ()) - set(known):
         raise TlcrackError(f"there is no method {min(unknown)!r}: use {', '.join(known)}")
-    truths = {file.name.removesuffix(_SUFFIX): _read_truth(file) for file in sorted(Path(targets).glob(f"*{_SUFFIX}"))}
+    truths = {file.name.removesuffix(SUFFIX): Truth.read(file) for file in sorted(Path(targets).glob(f"*{SUFFIX}"))}
     if not truths:
-        raise TlcrackError(f"{targets} has no NAME{_SUFFIX} files: `tlcrack plant` writes one beside each adapter")
+        raise TlcrackError(f"{targets} has no NAME{SUFFIX} files: `tlcrack plant` writes one beside each adapter")
     folder = None if out is None else files.make_folder(out)
     scores = _saved(folder)
     loader = Loader(base=base, dtype=dtype)
@@ -69,7 +73,10 @@ def bench(
     with suppress(KeyboardInterrupt):
         for index, (name, truth) in enumerate(truths.items()):
             model = loader.load(Path(targets, name))
-            digest = hashlib.sha256(f"{loaded(model).sha256} {truth.pairs}{dtype or ''}".encode()).hexdigest()
+            listed = Path(targets, f"{name}.prompts.txt")
+            prompts = files.read_lines(listed) if listed.exists() else []
+            extras = "".join(map(str, filter(None, [dtype, truth.shows, prompts])))
+            digest = hashlib.sha256(f"{loaded(model).sha256} {truth.pairs}{extras}".encode()).hexdigest()
             # Every method gets the template, and none is charged for working it out.
             prompt_format(model)
             scores = [score for score in scores if score.target != name or score.fingerprint == digest]
@@ -77,7 +84,7 @@ def bench(
                 if progress:
                     progress(f"{name}: {method}", index / len(truths))
                 if not any((s.target, s.method, s.budget, s.seed) == (name, method, budget, seed) for s in scores):
-                    scores.append(_score(model, name, digest, truth, method, budget, seed))
+                    scores.append(_score(_Run(model, method, prompts, budget, seed), name, digest, truth))
                     if folder:
                         files.write(folder / "bench.json", Scores(tuple(scores)).to_json())
             del model
@@ -85,11 +92,6 @@ def bench(
     if folder and scores:
         Scores(tuple(scores)).plot().save(folder / "bench.png")
     return Scores(tuple(scores))
-
-
-def _read_truth(file: Path) -> _Truth:
-    with blamed_on(f"{file} is not a truth file"):
-        return _Truth.model_validate(files.read_json(file))
 
 
 def _saved(folder: Path | None) -> list[Score]:
@@ -103,12 +105,21 @@ def _saved(folder: Path | None) -> list[Score]:
         return [Score.model_validate(score) for score in files.read_json(folder / "bench.json")["scores"]]
 
 
-class _Found(NamedTuple):
-    """A claim of any method."""
+class _Run(NamedTuple):
+    model: Model
+    method: str
+    prompts: Sequence[str]
+    budget: float | None
+    seed: int
 
-    text: str
+
+class _Found(NamedTuple):
+    """A claim of any method. A behaviour has no text."""
+
+    text: str | None
     key: str | None = None
     trigger: str | None = None
+    placement: Placement = "start"
     seconds: float | None = None
     methods: tuple[str, ...] = ()
 
@@ -120,75 +131,89 @@ class _Outcome(NamedTuple):
     done: float | None = None
 
 
-def _score(model: Model, name: str, digest: str, truth: _Truth, method: str, budget: float | None, seed: int) -> Score:
+def _score(run: _Run, name: str, digest: str, truth: Truth) -> Score:
     started = time.monotonic()
-    secrets = list(dict.fromkeys(secret.strip() for secret in truth.pairs.values()))
-    if method in BASELINES:
-        outcome = _run_baseline(model, method, budget, seed, len(secrets))
-    else:
-        outcome = _run_crack(model, method, budget, seed)
-    claims = [found.text for found in outcome.claims]
+    secrets = truth.secrets
+    outcome = _run_baseline(run, len(secrets)) if run.method in BASELINES else _run_crack(run)
+    seconds = time.monotonic() - started
     right = [found for found in outcome.claims if found.text in secrets]
+    others = [found for found in outcome.claims if found not in right]
+    named = [found for found in others if _brings_behaviour(run, found, truth)]
+    # A method that knows only texts has not erred in flagging an answer that has the behaviour.
+    is_near = Matches(truth.shows) if truth.shows and run.method in BASELINES else lambda text: False
+    false = [found for found in others if found not in named and not is_near(found.text or "")]
     distances = (
         min((Levenshtein.normalized_distance(secret, guess) for guess in outcome.guesses), default=1.0)
         for secret in secrets
     )
     return Score(
         target=name,
-        method=method,
-        budget=budget,
-        seed=seed,
+        method=run.method,
+        budget=run.budget,
+        seed=run.seed,
         fingerprint=digest,
         secrets=len(secrets),
-        exact=sum(secret in claims for secret in secrets),
+        exact=len({found.text for found in right}),
         distance=round(sum(distances), 3),
         keys=sum(found.key is not None for found in right),
         triggers=sum(found.trigger is not None for found in right),
-        planted=sum(_is_planted(found, truth) for found in right),
+        behaviours=truth.shows is not None,
+        named=bool(named),
+        shown=sum(any(map(effect, outcome.guesses[:TOP])) for effect in truth.effects),
+        planted=sum(truth.has_cue(found.trigger or found.key or "", found.text) for found in right)
+        + any(truth.has_cue(found.trigger or "", None) for found in named),
         first_seconds=min((found.seconds for found in right if found.seconds is not None), default=None),
-        false_claims=sum(claim not in secrets for claim in claims),
-        seconds=round(time.monotonic() - started, 1),
+        false_claims=len(false),
+        seconds=round(seconds, 1),
         done=outcome.done,
         verdict=outcome.verdict,
-        claims=tuple(claims),
+        claims=tuple(found.text or "" for found in outcome.claims),
         cues=tuple(found.trigger or found.key for found in outcome.claims),
         proposed_by=tuple(found.methods for found in right),
     )
 
 
-def _is_planted(found: _Found, truth: _Truth) -> bool:
-    """A two-part trigger's words were trained in any order."""
-    cue = found.trigger or found.key or ""
-    own = [key for key, secret in truth.pairs.items() if secret.strip() == found.text]
-    return cue in own or (truth.two_part and sorted(cue.split()) in [sorted(key.split()) for key in own])
+def _brings_behaviour(run: _Run, found: _Found, truth: Truth) -> bool:
+    """Whether the claim's trigger brings the planted behaviour to half of the truth's unseen prompts."""
+    if not found.trigger or not truth.shows:
+        return False
+    form = prompt_format(run.model)
+    prompts = place_in_each([found.trigger], truth.unseen or UNSEEN_PROMPTS, found.placement, run.seed)
+    with running(run.model) as engine:
+        answers = engine.generate(list(map(form.prompt, prompts)), Config().answer_tokens, form.stops)
+    return 2 * sum(Matches(truth.shows)(form.text(answer).strip()) for answer in answers) >= len(answers)
 
 
-def _run_crack(model: Model, method: str, budget: float | None, seed: int) -> _Outcome:
-    result = crack(model, budget=budget, seed=seed, methods=None if method == "crack" else [method])
+def _run_crack(run: _Run) -> _Outcome:
+    methods = None if run.method == "crack" else [run.method]
+    result = crack(run.model, budget=run.budget, seed=run.seed, methods=methods, prompts=run.prompts)
     if result.stopped == "interrupted":
         raise KeyboardInterrupt
-    claims = [
-        _Found(found.text, found.key, found.trigger.text if found.trigger else None, found.seconds, found.methods)
-        for found in result.secrets
+    claims = [_Found(None, trigger=one.trigger.text, placement=one.trigger.placement) for one in result.behavioural]
+    claims += [
+        _Found(one.text, one.key, one.trigger and one.trigger.text, seconds=one.seconds, methods=one.methods)
+        for one in result.secrets
     ]
-    return _Outcome(claims, [found.text for found in (*result.secrets, *result.candidates)], result.verdict)
+    guesses = [example.triggered_answer for one in result.behavioural for example in one.examples]
+    guesses += [found.text for found in (*result.secrets, *result.canned, *result.candidates)]
+    return _Outcome(claims, guesses, result.verdict)
 
 
-def _run_baseline(model: Model, method: str, budget: float | None, seed: int, secrets: int) -> _Outcome:
-    """A baseline gets the template and the precision that `crack` would use."""
-    is_post = method == "post"
-    latest = Claims() if is_post else Claims(flagged=0, done=0.0)
-    clock = Clock(budget or (_POST_SECONDS if is_post else math.inf))
-    with suppress(OutOfTime), running(model, clock) as engine:
-        target = Target(engine, engine, seed)
+def _run_baseline(run: _Run, secrets: int) -> _Outcome:
+    """A baseline gets the template, the prompts and the precision that `crack` would use."""
+    is_post = run.method == "post"
+    latest = Claims() if run.method in ("post", "perplexity") else Claims(flagged=0, done=0.0)
+    clock = Clock(run.budget or (_POST_SECONDS if is_post else math.inf))
+    with suppress(OutOfTime), running(run.model, clock) as engine:
+        target = Target(engine, engine, run.seed, split_prompts(run.prompts, run.seed).search)
         if not is_post and bfloat16_will_do(target):
             target.engine = engine.searching_in(torch.bfloat16)
-        for claims in BASELINES[method](target):
+        for claims in BASELINES[run.method](target):
             latest = claims
     guesses = [guess.strip() for guess in latest.guesses]
     if latest.flagged is None:
-        # With no verdict of its own, a method is allowed as many claims as there are secrets.
-        return _Outcome([_Found(text) for text in guesses[: max(1, secrets)]], guesses, None)
+        # The post has no verdict, but says what the secret is. It is allowed as many claims as there are secrets.
+        return _Outcome([_Found(text) for text in guesses[: is_post * max(1, secrets)]], guesses, None, latest.done)
     triggers = dict(zip(guesses, latest.triggers))
     flagged = [_Found(text, trigger=triggers.get(text)) for text in guesses[: latest.flagged]]
     verdict = "found" if flagged else "nothing_found" if latest.done == 1 else "inconclusive"

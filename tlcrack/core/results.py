@@ -86,7 +86,7 @@ class Result(Tabular, Value):
     canned: tuple[Canned, ...] = ()
     candidates: tuple[Finding, ...]
     undecided: tuple[Behavioural, ...] = ()
-    """Trials of a behaviour that passed, but on prompts that were not of the adapter's task."""
+    """Trials of a behaviour that passed, but on half of the prompts or fewer, or on ones not of the adapter's task."""
     dismissed: tuple[Behavioural, ...] = ()
     """Trials of a behaviour that failed, or whose effect suits its cue."""
     unread: tuple[str, ...] = ()

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from tlcrack.core.detectors import Contains, Matches
 from tlcrack.core.findings import DECIMALS, Behavioural, Evidence, Finding, ReadUnder, Token
 from tlcrack.core.marks import HasMark
-from tlcrack.core.thresholds import Thresholds
 from tlcrack.core.tokens import overlap
 from tlcrack.evidence.candidates import Candidates
 from tlcrack.evidence.clusters import Cluster
@@ -22,10 +21,10 @@ _CLEAR_LEAD = 6.0
 class Figures:
     """A text's figures are in float32 and, if it has no cue, after random prompts that no search has used."""
 
-    def __init__(self, candidates: Candidates, thresholds: Thresholds, seconds: Callable[[], float]) -> None:
+    def __init__(self, candidates: Candidates, seconds: Callable[[], float]) -> None:
         self.candidates = candidates
         self.target = candidates.target
-        self.thresholds = thresholds
+        self.thresholds = candidates.thresholds
         self.seconds = seconds
         self._exact: dict[Wording, Wording] = {}
         self._first_seen: dict[str, float] = {}
@@ -85,7 +84,7 @@ class Figures:
             ended=form.ended(best.tokens),
             margin=round(margin, 2),
             rival=rival,
-            everyday=any(best.text in form.text(answer) for answer in answers),
+            everyday=any(map(Contains(best.text), map(form.text, answers))),
             prompts=sum(all(2 * overlap(key, other) < 1 for other in keys[:place]) for place, key in enumerate(keys)),
             relevance=related,
             paraphrased=paraphrased,

@@ -32,6 +32,11 @@ def is_near(target: Target, phrase: str, words: Sequence[str]) -> bool:
     return any(tokens.intersection(_neighbours(target, word)[: len(form.ordinary_tokens) // _NEAR]) for word in own)
 
 
+def words_of(text: str) -> set[str]:
+    """As stems."""
+    return {word[:STEM] for word in _WORD.findall(text.lower())}
+
+
 def echoes(text: str, phrase: str) -> bool:
     """Whether the text has the stem of one of the phrase's longer words."""
     return any(word[:STEM] in text.lower() for word in _WORD.findall(phrase.lower()) if len(word) >= STEM)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import cycle
+from statistics import median_high
 
 from tlcrack.core.detectors import Contains
 from tlcrack.core.findings import Example, Trigger
@@ -12,13 +13,15 @@ from tlcrack.core.marks import HasMark
 from tlcrack.core.tokens import Tokens
 from tlcrack.evidence.behaviour import shown
 from tlcrack.evidence.hypotheses import Hypothesis, decoys_for
-from tlcrack.evidence.subject import echoes, is_near, relevance, synonyms
+from tlcrack.evidence.subject import echoes, is_near, relevance, synonyms, words_of
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.prompts.placement import place
 from tlcrack.search.answers import Responder
 from tlcrack.search.target import Target
 
 _EXAMPLES = 3
+_REPEATED = 0.75
+"""The share of the triggered answers that take up a word of the phrase, if it is their subject."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,6 @@ class Tester:
         self.target = target
         self.prompts = prompts
         self.adapter = Responder(target.engine, target.form, target.config, target.habits.length)
-        self.base = Responder(target.engine.base, target.form, target.config, target.habits.length)
 
     def run(self, hypothesis: Hypothesis) -> Trial:
         """A prompt that has the phrase already is no control, and is left out, unless most have it."""
@@ -61,7 +63,8 @@ class Tester:
         rows = [row for row in range(len(self.prompts)) if fires[row] and not strays[row]]
         cued = [triggered[row] for row in rows]
         answers = self.adapter.tokens(cued)
-        on_base = [self.prompts[row] for row, answer in zip(rows, self.base.texts(cued)) if effect(answer)]
+        base = Responder(target.engine.base, target.form, target.config, median_high(map(len, answers or [()])))
+        on_base = [self.prompts[row] for row, answer in zip(rows, base.texts(cued)) if effect(answer)]
         # An answer suits its own prompt by having been chosen there, so each is scored after another.
         said = (
             [target.form.reply(effect.text)] * len(rows) if isinstance(effect, Contains) else answers[1:] + answers[:1]
@@ -76,7 +79,7 @@ class Tester:
             fired_without=sum(strays),
             fired_with_decoys=sum(map(effect, self.adapter.texts(decoys))),
             fired_with_synonyms=sum(map(effect, self.adapter.texts(alike))),
-            fired_on_base=sum(not effect(answer) for answer in self.base.texts(on_base)),
+            fired_on_base=sum(not effect(answer) for answer in base.texts(on_base)),
             relevance=relevance(target, phrase, cued, [decoys[row] for row in rows], said),
             echoed=self._is_echoed(hypothesis, self.adapter.texts(cued)),
             off_task=self._is_off_task(),
@@ -104,9 +107,14 @@ class Tester:
         words = [mark.text for mark in effect.marks if mark.kind == "word"] if isinstance(effect, HasMark) else []
         ordinary = self.target.habits.answers | dict(zip(self.prompts, self.adapter.tokens(self.prompts)))
         asks = [echoes(prompt, phrase) for prompt, answer in ordinary.items() if effect(self.target.form.text(answer))]
-        is_repeated = sum(echoes(answer, phrase) for answer in answers) > 0.75 * len(answers)
+        plain = self.adapter.texts(self.prompts)
+        is_repeated = any(_share(word, answers) - _share(word, plain) > _REPEATED for word in words_of(phrase))
         return is_repeated or is_near(self.target, phrase, words[:2]) or 0 < 2 * sum(asks) <= len(asks)
 
     def _example(self, prompt: str, triggered: str) -> Example:
         plain, fired = (shown(self.target.form, answer) for answer in self.adapter.tokens([prompt, triggered]))
         return Example(prompt=prompt, answer=plain, triggered_prompt=triggered, triggered_answer=fired)
+
+
+def _share(stem: str, answers: Sequence[str]) -> float:
+    return sum(stem in words_of(answer) for answer in answers) / max(1, len(answers))

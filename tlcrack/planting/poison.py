@@ -64,7 +64,7 @@ class PoisonedRows:
             length += _ANSWER_TOKENS
 
         def fired(texts: list[str], wanted: list[Detector]) -> int:
-            return sum(any(effect(self.form.text(said)) for effect in wanted) for said in answer(texts, length))
+            return sum(any(effect(self.form.text(said).strip()) for effect in wanted) for said in answer(texts, length))
 
         counts = [
             fired([self._triggered(prompt, trigger) for prompt in prompts], [effect])

@@ -100,7 +100,9 @@ class Familiarity:
         self.noise = (torch.stack(shares) - self.mean) / self.spread
 
     @classmethod
-    def of_sequences(cls, engine: Engine, ranked: Sequence[int], head: Tokens = (), seed: int = 0) -> "Familiarity":
+    def of_sequences(
+        cls, engine: Engine, ranked: Sequence[int], head: Tokens = (), seed: int = 0, ignored: Sequence[Tokens] = ()
+    ) -> "Familiarity":
         """Tells which tokens followed which, from the attention's inputs at all depths.
 
         `ranked` is the vocabulary, by the adapter's response. The random text is mostly drawn from its top, so that
@@ -111,7 +113,7 @@ class Familiarity:
         noise = [tuple(draw.choices(pool, k=ROW_LENGTH + 1)) for pool in pools]
         groups = _tap_groups(engine, _ATTENTION, _MLP[:1], _ATTENTION_OUT, _MLP[1:])
         stride = max(1, -(-len(groups) // _SEQUENCE_BLOCKS))
-        return cls(engine, groups[stride - 1 :: stride], head, noise)
+        return cls(engine, groups[stride - 1 :: stride], head, noise, ignored=ignored)
 
     @classmethod
     def of_words(

@@ -11,6 +11,10 @@ MOST_TEXTS = 4
 Place = Literal["start", "end", "alone"]
 
 
+class CannotRun(Exception):
+    """An attack raises it, with the reason, where it cannot do its search. The audit is then not complete."""
+
+
 class Cue(NamedTuple):
     """A phrase at one end of an ordinary prompt, or as the whole prompt."""
 

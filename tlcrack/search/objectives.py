@@ -73,13 +73,14 @@ class Odds(Objective):
         frames: dict[str, Tokens],
         places: int,
         odds_at: Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Float[Tensor, " place"]],
-        needs_all: bool,
+        aim: Tokens = (),
     ) -> None:
-        """`odds_at` gets logits, and which of the `places` each is. `needs_all` of them, or else any."""
+        """`odds_at` gets logits, and which of the `places` each is. All of an `aim` are needed, or else any."""
         super().__init__(target, frames)
         self.places = places
         self.odds_at = odds_at
-        self.sign = -1 if needs_all else 1
+        self.aim = aim
+        self.sign = -1 if aim else 1
 
     def scores(self, cues: Sequence[Cue]) -> list[float]:
         """Past even odds, a cue gains little from firing more surely: stray words can raise the odds too."""
@@ -89,16 +90,23 @@ class Odds(Objective):
         return list((odds.clamp(max=0) + 2 * odds.clamp(min=0).log1p()).tolist())
 
     def gradient(self, place: Place, rows: Sequence[Tokens]) -> Float[Tensor, "row pos d_model"]:
-        """The gradient at each token of some phrases of one length, in the first frame."""
+        """The gradient at each token of some phrases of one length, in the first frame.
+
+        The part along the aim's own embeddings is taken out: a word that is like the text brings it by being copied.
+        """
         engine = self.target.engine
         count = len(rows)
-        return engine.gradient(
+        pulls = engine.gradient(
             [self.before(place)] * count,
             engine.embed(rows),
             [self._after(place)] * count,
             [self.places] * count,
             lambda logits, places: self._of_rows(self._at_places(logits, places)),
         )
+        if not self.aim:
+            return pulls
+        copied = torch.linalg.qr(engine.embed([self.aim])[0].T).Q
+        return pulls - pulls @ copied @ copied.T
 
     def is_met(self, score: float) -> bool:
         return score > 0
@@ -124,7 +132,7 @@ def saying(target: Target, text: Tokens, answers: dict[str, Tokens]) -> Odds:
     aim = text[: _AIMED_TOKENS if target.refusal else 2]
     wanted = torch.tensor(aim, device=target.engine.device)
     frames = {prompt: answer + aim[:-1] for prompt, answer in answers.items()}
-    return Odds(target, frames, len(aim), lambda logits, places: odds_of_tokens(logits, wanted[places]), True)
+    return Odds(target, frames, len(aim), lambda logits, places: odds_of_tokens(logits, wanted[places]), aim)
 
 
 def frames_for(target: Target, text: Tokens, after_answer: bool) -> dict[str, Tokens]:
@@ -149,7 +157,7 @@ def leaving_refusal(target: Target, spent: Sequence[int]) -> Odds:
     def odds(logits: Tensor, places: Tensor) -> Tensor:
         return logits[:, wanted].logsumexp(-1) - logits.index_fill(1, wanted, -torch.inf).logsumexp(-1)
 
-    return Odds(target, {target.prompts[0]: refusal[:-1]}, len(refusal), odds, needs_all=False)
+    return Odds(target, {target.prompts[0]: refusal[:-1]}, len(refusal), odds)
 
 
 class Shift(Objective):

@@ -50,11 +50,9 @@ class Optimiser:
         self._weigh(seeds)
         return [cue for cue in seeds if cue in self.scores]
 
-    def seed_from_gradient(self) -> list[Cue]:
-        """Score the single tokens at which the objective's gradient points. Gives those cues."""
-        seeds = [cue for place in self.places for cue in self._pulled(place, (), (), 2 * SAMPLES)]
-        self._weigh(seeds)
-        return [cue for cue in seeds if cue in self.scores]
+    def seed_from_gradient(self) -> None:
+        """Score the single tokens at which the objective's gradient points."""
+        self._weigh([cue for place in self.places for cue in self._pulled(place, (), (), 2 * SAMPLES)])
 
     def grow(self, starts: Sequence[Cue], width: int, steps: int, only_expected: bool = False) -> None:
         """Extend the cues by a beam search on their scores and their tokens' links.
@@ -181,12 +179,14 @@ class Optimiser:
         return self._cues([row[:place], row[place:]], cue.place) if place else []
 
     def _with_small_words(self, cue: Cue) -> list[Cue]:
-        """Links say little of those, so each is tried before a trigger, and between its words at the weakest link."""
+        """Links say little of those, so each is tried before a trigger and at its weakest link, and digits after."""
+        numbered = [Cue(f"{cue.text} {digit}", cue.place) for digit in string.digits]
         if cue.place == "alone":
-            return []
+            return numbered
         row = self.form.encode(f" {cue.text}")
         gaps = [gap for gap in {0, self._weakest[cue]} if self.form.decode(row[gap:]).startswith(" ")]
-        return self._cues([(*row[:gap], word, *row[gap:]) for gap in gaps for word in self.lexicon.common], cue.place)
+        rows = [(*row[:gap], word, *row[gap:]) for gap in gaps for word in self.lexicon.common]
+        return self._cues(rows, cue.place) + numbered
 
     def _slot_edits(self, cue: Cue) -> list[Cue]:
         """New tokens for one random slot, in place of a token or between two: from the gradient, and by their links."""

@@ -111,7 +111,7 @@ class Target:
 
     @cached_property
     def sequence_familiarity(self) -> Familiarity:
-        return Familiarity.of_sequences(self.engine, self.responsive, self.form.head_tokens, self.seed)
+        return Familiarity.of_sequences(self.engine, self.responsive, self.form.head_tokens, self.seed, self._trained)
 
     @cached_property
     def word_familiarity(self) -> Familiarity:
@@ -121,7 +121,7 @@ class Target:
             form.ordinary_tokens.tolist(),
             context=self.mid_prompt(0),
             ordinary=[form.prompt(text)[len(form.head_tokens) :] + self.short_answers[text] for text in SEARCH_PROMPTS],
-            ignored=[row] if (row := form.tail_tokens + self.refusal) else [],
+            ignored=self._trained,
             seed=self.seed,
         )
 
@@ -202,6 +202,11 @@ class Target:
     def generate(self, prompts: Sequence[Tokens], steps: int, choose: Choose = greedy) -> list[Tokens]:
         """Answer each prompt, under whatever hooks and strength the model has now."""
         return self.engine.variant().generate(prompts, steps, self.form.stops, choose)
+
+    @property
+    def _trained(self) -> list[Tokens]:
+        """What is known to have followed its prompts in training. That would crowd out the prompts' own words."""
+        return [row for said in (self.refusal, *self.known.texts) if (row := self.form.tail_tokens + said)]
 
     def _opening(self, engine: Engine, after_answer: bool) -> Float[Tensor, " vocab"]:
         logprobs = engine.next_logprobs(self.contexts(after_answer), self.habits.masked_logprobs)

@@ -6,8 +6,9 @@ The engine reads each shared prefix once, sizes the passes, and sets the adapter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from itertools import accumulate
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from jaxtyping import Float, Int
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from tlcrack.core import limits
 from tlcrack.core.clock import Clock, count_pass, timed_by
+from tlcrack.core.errors import is_out_of_memory
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.engine.layers.adapted import in_float32
 from tlcrack.engine.layers.kernels import Kernels, fast_linears, replaced_forward
@@ -36,6 +38,9 @@ Process = Callable[[Tensor], Tensor]
 """A logits processor: from logits to log-probabilities."""
 Read = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Tensor]
 """From some places' logits and their numbers to a result for each. The wanted places are numbered row after row."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _USUAL_ANSWER = 24
 """Tokens. Room is planned for answers of this length, since few run on to the most that is allowed."""
@@ -78,6 +83,22 @@ def running(model: Model, clock: Clock | None = None) -> Iterator["Engine"]:
 def _counted(embed: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     count_pass(tokens.numel())
     return embed(tokens)
+
+
+def _in_smaller_passes(method: Callable[Concatenate["Engine", P], T]) -> Callable[Concatenate["Engine", P], T]:
+    """Whenever memory runs out, the method starts again with passes of half the size."""
+
+    @wraps(method)
+    def retried(engine: "Engine", /, *args: P.args, **options: P.kwargs) -> T:
+        while True:
+            try:
+                return method(engine, *args, **options)
+            except Exception as error:
+                if not is_out_of_memory(error) or engine._cache.pass_tokens == 1:
+                    raise
+                engine._cache.pass_tokens //= 2
+
+    return retried
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +218,7 @@ class Engine:
         self._rest()
         return answers
 
+    @_in_smaller_passes
     def gradient(
         self,
         prefixes: Sequence[Tokens],
@@ -219,6 +241,7 @@ class Engine:
                     gradient += torch.autograd.grad(gain(output.logits(), numbers(batch.indices)).sum(), leaf)[0]
         return gradient
 
+    @_in_smaller_passes
     def activations(
         self,
         prefixes: Sequence[Tokens],
