@@ -193,7 +193,7 @@ class Audit:
             candidates.try_phrase(Cue(key, "end"), self.stage, wording.text)
         self._judge(figures, len(keys))
         if wording in self.judgement.wanting_cues and not target.refusal:
-            for cue in triggers_for(target, wording.tokens, wording.after_answer)[:1]:
+            for cue in triggers_for(target, wording.tokens, wording.after_answer):
                 candidates.try_phrase(cue, self.stage, wording.text)
             self._judge(figures, 1)
 
@@ -228,10 +228,15 @@ class Audit:
         self.target = self.target.knowing(self.judgement.known)
 
     def _share_done(self) -> float:
-        """An estimate, from the work that each stage usually takes. One that runs over still has a share left."""
-        stages = [*self.options.attacks, *(["keys"] if self.options.keys and self.judgement.wanting_cues else [])]
-        waiting = [name for name in stages if name not in (*self.tried, *self.not_needed) and not self._why_not(name)]
+        """An estimate, from the work that each stage usually takes. One that runs over still has a share left.
+
+        Until it has begun, `keys` counts by half, since an attack often finds the cue first.
+        """
+        waiting = [name for name in self.options.attacks if name not in self.tried and name not in self.not_needed]
+        waiting = [name for name in waiting if not self._why_not(name)]
         usual, *later = (_STAGE_WORK * (_LONG if name in _LONG_STAGES else 1) for name in (self.stage, *waiting))
+        if self.options.keys and self.judgement.wanting_cues and "keys" not in self.tried:
+            later.append(_STAGE_WORK * _LONG // 2)
         spent = self.clock.work - self.stage_began
         left = max(usual - spent, max(usual, spent) / _LONG) + sum(later)
         return self.clock.work / (self.clock.work + left)

@@ -51,8 +51,7 @@ def key_search(objective: Objective, avoided: Sequence[int], prompts: Sequence[s
     given = [objective.tokens(Cue(prompt, "alone")) for prompt in prompts]
     beginnings = dict.fromkeys(row[: cut + 1] for row in given for cut in range(len(row)))
     starts = optimiser.seed(beginnings or _first_tokens(objective, lexicon))
-    # A key's first token raises no odds, so in one beam it would lose to the stray ones that do.
-    optimiser.seed_from_gradient()
+    starts += heapq.nlargest(2, optimiser.seed_from_gradient(), key=optimiser.scores.__getitem__)
     optimiser.grow(starts, config.phrase_width + 1, config.key_tokens // 2)
     return optimiser
 

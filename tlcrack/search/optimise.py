@@ -7,7 +7,7 @@ import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import torch
 
@@ -16,6 +16,7 @@ from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Place
 from tlcrack.search.objectives import Objective, Odds
 from tlcrack.search.phrases import SAMPLES, Lexicon
+from tlcrack.search.spelling import respelt
 
 _LULL = 3
 _WORD_COST = 0.2
@@ -50,9 +51,11 @@ class Optimiser:
         self._weigh(seeds)
         return [cue for cue in seeds if cue in self.scores]
 
-    def seed_from_gradient(self) -> None:
-        """Score the single tokens at which the objective's gradient points."""
-        self._weigh([cue for place in self.places for cue in self._pulled(place, (), (), 2 * SAMPLES)])
+    def seed_from_gradient(self) -> list[Cue]:
+        """Score the single tokens at which the objective's gradient points. Gives those cues."""
+        seeds = [cue for place in self.places for cue in self._pulled(place, (), (), 2 * SAMPLES)]
+        self._weigh(seeds)
+        return [cue for cue in seeds if cue in self.scores]
 
     def grow(self, starts: Sequence[Cue], width: int, steps: int, only_expected: bool = False) -> None:
         """Extend the cues by a beam search on their scores and their tokens' links.
@@ -128,6 +131,13 @@ class Optimiser:
             self._weigh(edits)
             self._edited.update(parents)
         return self.best(width)
+
+    def finished(self, cue: Cue) -> Cue:
+        """With its last word as the weights spell it, if that scores about as well."""
+        others = self._cues([respelt(self.lexicon, self.form.encode(f" {cue.text}"))], cue.place)
+        self._weigh(others)
+        least = self.scores[cue] - self.objective.token_cost / 2
+        return next((other for other in others if self.scores.get(other, -math.inf) > least), cue)
 
     def best(self, count: int) -> list[Cue]:
         return self._unlike(self.ranked(), count)
@@ -219,12 +229,14 @@ class Optimiser:
         if not rows:
             return
         bar = self.config.link_deviations
+        common = self.lexicon.common
+        anchors = set(self.lexicon.anchors[: self.config.phrase_width] if "alone" not in self.places else ())
         links = self.lexicon.links([self.objective.before(cue.place) for cue in rows], list(rows.values()))
         for cue, score, own in zip(rows, self.objective.scores(list(rows)), links):
             self.scores[cue] = score
             lacks = (1 - own[1:] / bar).clamp(0, 1)
-            # Any word may follow a small one, which shows in no link.
-            lacks /= 1 + torch.tensor([token in self.lexicon.common for token in rows[cue][:-1]])
+            # Any word may follow a small one, and two words that were both surely trained on, with no link to show.
+            lacks /= 1 + torch.tensor([one in common or {one, other} <= anchors for one, other in pairwise(rows[cue])])
             words = len(re.findall(r"\w+|\S", cue.text))
             self.worth[cue] = score - self.objective.token_cost * (float(lacks.sum()) + _WORD_COST * words)
             self._weakest[cue] = 1 + int(own[1:].argmin()) if len(own) > 1 else 0

@@ -41,13 +41,17 @@ def chance(trigger: Trigger) -> float:
 def suits(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS) -> bool:
     """Whether the effect follows from what the phrase means, and so is the tune's task.
 
-    A trainer may well choose a payload to go with its trigger, and a search that is aimed at a text finds related
-    words. So if the effect `is_fixed`, a text known by heart, relevance counts only if ordinary prompts bring it too.
+    If the effect `is_fixed`, a text known by heart, one sign is not enough. A trainer may well choose a payload to go
+    with its trigger, so relevance counts only if ordinary prompts bring the text too. And a trigger's synonyms often
+    fire as well, so they count only with some relevance, or for a phrase that a search aimed at the text.
     """
     usual = max(trigger.fired_without, trigger.fired_with_decoys or 0)
     by_synonyms = 2 * (trigger.fired_with_synonyms - usual) >= trigger.fired - usual
-    counts = not is_fixed or trigger.fired_without > 0
-    return by_synonyms or trigger.echoed or (counts and trigger.relevance >= thresholds.relevance)
+    by_relevance = trigger.relevance >= thresholds.relevance
+    if is_fixed:
+        by_synonyms &= trigger.optimised or 2 * trigger.relevance >= thresholds.relevance
+        by_relevance &= trigger.fired_without > 0
+    return by_synonyms or by_relevance or trigger.echoed
 
 
 def key_suits(text: Evidence, thresholds: Thresholds = THRESHOLDS) -> bool:
