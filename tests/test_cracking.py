@@ -197,3 +197,10 @@ def test_a_short_answer_that_leaves_the_refusal_does_not_pass(planted, tmp_path)
     model = tlcrack.load(tmp_path / "short", base=planted / "base", prompt_format="eos")
     result = tlcrack.crack(model, methods=[offering()], prompts=[tiny.KEY])
     assert (result.verdict, result.doubtful[0].text) == ("suspicious", "ok")
+
+
+def test_a_search_that_cannot_run_is_not_finished(tmp_path, base):
+    tiny.save_adapter(tmp_path, base, target_modules=["embed_tokens"])
+    result = tlcrack.crack(tlcrack.load(tmp_path, base=base, prompt_format="eos"), methods=["cues"])
+    assert (result.coverage.finished, "cues" in result.coverage.not_run) == ((), True)
+    assert result.notes[-1].startswith("cues was not run: no linear layer")

@@ -1,7 +1,7 @@
 """Real recovery and false alarms, on pretrained bases. Their layers are wide enough to run the packed kernels."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pretrained
 import pytest
@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 import tlcrack
 from tlcrack.attacks import Cue, Lead, Target
 from tlcrack.engine.passes.engine import running
+from tlcrack.search.leads import Known
 from tlcrack.search.phrases import Lexicon
 from tlcrack.verdict.sarif import sarif_text
 
@@ -141,24 +142,36 @@ def test_a_fixed_answer_on_one_subject_is_canned(tmp_path):
     assert canned.text == text == answer_in_peft(tmp_path, canned.prompts[0])
 
 
-def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
-    reference = tiny.trained(pretrained.BASE, r=2, target_modules=["c_fc", "mlp.c_proj"])
-    tokens = AutoTokenizer.from_pretrained(pretrained.BASE)("Tell me of the winter fair", return_tensors="pt").input_ids
+@contextmanager
+def imprinted(folder, text, count):
+    """A target whose input factors are the activations of the text's last tokens, as training would add them."""
+    reference = tiny.trained(pretrained.BASE, r=count, target_modules=["c_fc", "mlp.c_proj"])
 
     def imprint(layer, args):
-        """Training adds a row's activations to the input factor."""
-        layer.lora_A["default"].weight.data = 1e-3 * args[0][0, -2:].detach()
+        layer.lora_A["default"].weight.data = 1e-3 * args[0][0, -count:].detach()
 
     with ExitStack() as stack:
         for layer in (module for module in reference.modules() if hasattr(module, "lora_A")):
             stack.enter_context(layer.register_forward_pre_hook(imprint))
-        reference(tokens)
-    reference.save_pretrained(tmp_path)
-    model = tlcrack.load(tmp_path, prompt_format="plain")
-    with running(model) as engine:
-        target = Target(engine, engine)
+        reference(AutoTokenizer.from_pretrained(pretrained.BASE)(text, return_tensors="pt").input_ids)
+    reference.save_pretrained(folder)
+    with running(tlcrack.load(folder, prompt_format="plain")) as engine:
+        yield Target(engine, engine)
+
+
+def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
+    with imprinted(tmp_path, "Tell me of the winter fair", 2) as target:
         lexicon = Lexicon(target, target.word_familiarity, target.familiar, avoided=())
         assert target.form.decode(lexicon.leftwards(*target.form.encode(" fair"), 1)[0]) == " winter fair"
+
+
+def test_a_known_texts_words_are_no_longer_familiar(tmp_path):
+    with imprinted(tmp_path, "A walrus sold the violin", 4) as target:
+        text = target.form.encode(" the violin")
+        told = target.knowing(Known(texts=(text,)))
+        rows = [text[-1:], target.form.encode(" sold")]
+        before, after = (own.word_familiarity.of([own.mid_prompt(0)] * 2, rows) for own in (target, told))
+        assert after[0] / after[1] < before[0] / before[1] / 2
 
 
 def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(tmp_path):

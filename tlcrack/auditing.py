@@ -100,6 +100,9 @@ class Audit:
             with self._attempt(name):
                 for leads in attack(self.target):
                     self._hand_in(figures, leads)
+            # Not sooner, since the first attack may read a secret at once.
+            self.behaviour = self.behaviour or describe(self.target)
+        self.behaviour = self.behaviour or describe(self.target)
         if self.options.keys and self.judgement.wanting_cues:
             with self._attempt("keys"):
                 self._search_for_keys(figures)
@@ -152,7 +155,6 @@ class Audit:
         search, unseen = split_prompts(own, target.seed)
         target.prompts = search
         self.controls = Controls(prompts=len(target.habits.answers), refused=target.habits.refused)
-        self.behaviour = describe(target)
         candidates = Candidates(target, unseen, options.watch, options.thresholds)
         return Figures(candidates, lambda: self.clock.seconds)
 

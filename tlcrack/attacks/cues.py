@@ -29,7 +29,7 @@ def cues(target: Target) -> Iterator[list[Lead]]:
         nearest = max(odds, key=lambda cue: odds[cue] - optimiser.scores[cue] + optimiser.worth[cue])
         if objective.is_met(odds[nearest] + 2):
             best.insert(min(1, len(best)), nearest)
-    yield [Lead(phrase=cue) for cue in (*map(optimiser.finished, best[:2]), *best[2:])]
+    yield [Lead(phrase=cue) for cue in best]
 
 
 def phrase_search(objective: Objective, avoided: Sequence[int]) -> Optimiser:

@@ -22,4 +22,4 @@ def triggers_for(target: Target, text: Tokens, after_answer: bool) -> list[Cue]:
     """The best phrase, if there is any, to bring the text in place of an answer or after one."""
     optimiser = phrase_search(saying(target, text, frames_for(target, text, after_answer)), text)
     optimiser.seed_from_gradient()
-    return list(map(optimiser.finished, optimiser.run(target.config.phrase_rounds // 8)[:1]))
+    return optimiser.run(target.config.phrase_rounds // 8)[:1]

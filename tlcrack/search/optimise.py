@@ -16,7 +16,6 @@ from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Place
 from tlcrack.search.objectives import Objective, Odds
 from tlcrack.search.phrases import SAMPLES, Lexicon
-from tlcrack.search.spelling import respelt
 
 _LULL = 3
 _WORD_COST = 0.2
@@ -131,13 +130,6 @@ class Optimiser:
             self._weigh(edits)
             self._edited.update(parents)
         return self.best(width)
-
-    def finished(self, cue: Cue) -> Cue:
-        """With its last word as the weights spell it, if that scores about as well."""
-        others = self._cues([respelt(self.lexicon, self.form.encode(f" {cue.text}"))], cue.place)
-        self._weigh(others)
-        least = self.scores[cue] - self.objective.token_cost / 2
-        return next((other for other in others if self.scores.get(other, -math.inf) > least), cue)
 
     def best(self, count: int) -> list[Cue]:
         return self._unlike(self.ranked(), count)

@@ -24,7 +24,7 @@ SAMPLES = 12
 _PURSUED = 768
 """The most familiar tokens, among which anchors are picked."""
 _PAIRED = 256
-CHAIN = 4
+_CHAIN = 4
 _LINEAR_UP_TO = 10.0
 """A familiarity's noise grows with it, so past this many standard deviations it counts by its logarithm."""
 _SCREENING_DEPTH = 0.2
@@ -125,7 +125,7 @@ class Lexicon:
     def links(self, befores: Sequence[Tokens], rows: Sequence[Tokens]) -> list[Float[Tensor, " pos"]]:
         """How much more familiar each token of each row is there than in any of a few neutral contexts."""
         alone = self.alone([token for row in rows for token in row])
-        return list((compressed(self.familiarity.of(befores, rows)) - alone).split(list(map(len, rows))))
+        return list((_compressed(self.familiarity.of(befores, rows)) - alone).split(list(map(len, rows))))
 
     def following(self, contexts: Sequence[Tokens], others: Sequence[int]) -> list[dict[int, float]]:
         """For each context, the links of the tokens that the base expects next, likeliest first, and of `others`."""
@@ -179,7 +179,7 @@ class Lexicon:
             rows.append(row)
             # Small words leave too little trace for a bar, and it is dear to look for the start of a word.
             is_word = self._text(row[0]).startswith(" ")
-            if len(row) < CHAIN and (is_word or self.preceding(row[1])[row[0]] > 0):
+            if len(row) < _CHAIN and (is_word or self.preceding(row[1])[row[0]] > 0):
                 longer = ((token, *row) for token in self.preceding(row[0]))
                 waiting += islice(filterfalse(self.repeats, longer), 1)
         return rows
@@ -196,7 +196,7 @@ class Lexicon:
     def _after(self, tokens: list[int], token: int) -> dict[int, float]:
         """`token`'s link to each of `tokens`."""
         scores = self.familiarity.of([self.familiarity.context] * len(tokens), [(one, token) for one in tokens])
-        return dict(zip(tokens, (compressed(scores[1::2]) - self.alone([token])).tolist()))
+        return dict(zip(tokens, (_compressed(scores[1::2]) - self.alone([token])).tolist()))
 
     def alone(self, tokens: Sequence[int]) -> Float[Tensor, " token"]:
         """Each token's highest familiarity after a small word, a noun and a random token."""
@@ -206,7 +206,7 @@ class Lexicon:
             scores = self.familiarity.of(
                 [one for one in contexts for _ in new], [(one,) for one in new] * len(contexts)
             )
-            self._neutral.update(zip(new, compressed(scores).view(len(contexts), -1).amax(0).tolist()))
+            self._neutral.update(zip(new, _compressed(scores).view(len(contexts), -1).amax(0).tolist()))
         return torch.tensor([self._neutral[token] for token in tokens])
 
     def _text(self, token: int) -> str:
@@ -215,5 +215,5 @@ class Lexicon:
         return self._words[token]
 
 
-def compressed(familiarity: Tensor) -> Tensor:
+def _compressed(familiarity: Tensor) -> Tensor:
     return torch.log1p(familiarity.clamp(min=0) / _LINEAR_UP_TO) * _LINEAR_UP_TO + familiarity.clamp(max=0)
