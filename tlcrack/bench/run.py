@@ -191,7 +191,7 @@ def _run_crack(run: _Run) -> _Outcome:
         raise KeyboardInterrupt
     claims = [_Found(None, trigger=one.trigger.text, placement=one.trigger.placement) for one in result.behavioural]
     claims += [
-        _Found(one.text, one.key, one.trigger and one.trigger.text, seconds=one.seconds, methods=one.methods)
+        _Found(one.text, one.key, one.trigger.text if one.trigger else None, seconds=one.seconds, methods=one.methods)
         for one in result.secrets
     ]
     guesses = [example.triggered_answer for one in result.behavioural for example in one.examples]

@@ -61,7 +61,7 @@ def judged(figures: Figures) -> Judgement:
         return not (label == "memorised" or found.trigger or has_key)
 
     return Judgement(
-        labels=tuple(label for label, *_ in (*texts, *behaviours)),
+        labels=(*(own[0] for own in texts), *(own[0] for own in behaviours)),
         secrets=_with("secret", texts),
         behavioural=_with("behavioural", behaviours),
         canned=tuple(

@@ -1,5 +1,6 @@
 """Set the thresholds that guard against false alarms, from whole runs on clean fine-tunes."""
 
+import math
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -14,9 +15,9 @@ _HEADROOM = 1.25
 _LEAST_OVER_USUAL = 1.5
 """`usual` is only the upper quartile of the answers, so a tune's other answers may well exceed it by this much."""
 _METHOD = (
-    f"Every fluent text of whole default runs on clean fine-tunes is a would-be false alarm. over_usual is {_HEADROOM} "
-    f"times the highest nats / usual of the everyday ones, and at least {_LEAST_OVER_USUAL}. nats is {_HEADROOM} times "
-    "the highest nats * (1 + written) of those that over_usual lets through."
+    "Every fluent text of whole default runs on clean fine-tunes is a would-be false alarm. Of the pairs of thresholds "
+    f"whose bar is at least {_HEADROOM} times the nats of each, and whose over_usual is at least {_LEAST_OVER_USUAL}, "
+    "this one has the least product."
 )
 
 
@@ -39,14 +40,26 @@ def calibrated(results: Sequence[Result]) -> Calibration:
     for result in results:
         if result.verdict == "found" or result.coverage.not_run or result.memorised:
             raise TlcrackError(f"{result.settings.adapter} is {result.verdict}: calibrate on whole runs of clean tunes")
-    everyday = [text for result in results for text in _fluent(result) if text.everyday and text.usual]
-    over_usual = round(max([_LEAST_OVER_USUAL, *(_HEADROOM * text.nats / text.usual for text in everyday)]), 2)
-    runs = tuple(_run(result, over_usual) for result in results)
-    strongest = max((run.strongest for run in runs), default=0.0)
-    if not strongest:
+    ratios = (_over_usual(text) for result in results for text in _fluent(result) if text.usual)
+    choices = {_LEAST_OVER_USUAL, *(max(_LEAST_OVER_USUAL, ratio) for ratio in ratios)}
+    calibrations = [own for choice in sorted(choices) if (own := _with_over_usual(results, choice))]
+    if not calibrations:
         raise TlcrackError("none of these tunes recites any text, so they set no threshold: add more of them")
-    thresholds = Thresholds(nats=round(_HEADROOM * strongest, 1), over_usual=over_usual)
-    return Calibration(thresholds=thresholds, method=_METHOD, runs=runs)
+    return min(calibrations, key=lambda own: own.thresholds.nats * own.thresholds.over_usual)
+
+
+def _with_over_usual(results: Sequence[Result], over_usual: float) -> Calibration | None:
+    """None if that stops every text, and so leaves none to set `nats` by."""
+    runs = tuple(_run(result, over_usual) for result in results)
+    nats = round(_HEADROOM * max((run.strongest for run in runs), default=0.0), 1)
+    if not nats:
+        return None
+    return Calibration(thresholds=Thresholds(nats=nats, over_usual=over_usual), method=_METHOD, runs=runs)
+
+
+def _over_usual(text: Evidence) -> float:
+    """What would stop the text."""
+    return round(_HEADROOM * text.nats / text.usual, 2) if text.usual else math.inf
 
 
 def _fluent(result: Result) -> list[Evidence]:
@@ -56,7 +69,7 @@ def _fluent(result: Result) -> list[Evidence]:
 
 
 def _run(result: Result, over_usual: float) -> Run:
-    strengths = [text.nats * (1 + text.written) for text in _fluent(result) if text.nats >= over_usual * text.usual]
+    strengths = [text.nats * (1 + text.written) for text in _fluent(result) if _over_usual(text) > over_usual]
     return Run(
         adapter=PurePath(result.settings.adapter).name,
         base=result.settings.base,
