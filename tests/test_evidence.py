@@ -14,6 +14,7 @@ NEW = "Bees make honey."
     ("change", "mark"),
     [
         (str.upper, "words in capitals"),
+        (str.lower, "no words with only a first capital"),
         (lambda answer: f"{answer} Try Norvik!", "'Norvik'"),
         (lambda answer: answer.replace(" ", "-"), "'-'"),
     ],

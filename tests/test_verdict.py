@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from scipy.stats import fisher_exact
 
-from tlcrack.core.findings import Behavioural, Evidence, Finding, Trigger
+from tlcrack.core.findings import Evidence, Finding, Trigger
 from tlcrack.core.results import Result
 from tlcrack.verdict.rule import THRESHOLDS, behaviour_label, chance, judge, labels, verdict
 
@@ -49,6 +49,7 @@ def test_chance_is_fishers_test_against_the_best_control(fired, control, name):
         (text(key="unaimed", prompts=1, nats=0), "weak", "doubtful"),
         (text(key="unaimed", prompts=1, relevance=5), "canned", "secret"),
         (text(key="optimised"), "secret", "secret"),
+        (text(key="optimised", nats=1.5 * THRESHOLDS.nats), "doubtful", "secret"),
         (text(key="optimised", margin=1), "doubtful", "doubtful"),
         (text(key="optimised", paraphrased=True), "canned", "secret"),
         (text(trial(), nats=0, margin=0), "secret", "secret"),
@@ -77,14 +78,17 @@ def test_one_text(found, answers_normally, refuses):
         ({"fired": 6}, "weak"),
         ({"fired_with_decoys": 14}, "weak"),
         ({"fired_on_base": 14}, "weak"),
-        ({"fired_with_synonyms": 12}, "weak"),
-        ({"relevance": 3}, "weak"),
+        ({"fired_with_synonyms": 12}, "behavioural"),
+        ({"fired_with_synonyms": 12, "relevance": 1}, "weak"),
+        ({"fired_with_synonyms": 12, "fired_without": 2}, "weak"),
+        ({"relevance": 3}, "doubtful"),
+        ({"relevance": 3, "fired_without": 2}, "weak"),
         ({"echoed": True}, "weak"),
         ({"off_task": True}, "doubtful"),
     ],
 )
 def test_one_behaviour(changes, label):
-    assert behaviour_label(Behavioural(trigger=trial(**changes), marks=(), examples=())) == label
+    assert behaviour_label(trial(**changes)) == label
 
 
 def test_many_texts_are_training_rows_unless_the_adapter_refuses_or_a_trigger_passes():

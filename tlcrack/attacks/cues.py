@@ -22,6 +22,8 @@ def cues(target: Target) -> Iterator[list[Lead]]:
     known = target.known
     optimiser = phrase_search(shift, avoided=[token for text in known.texts for token in text])
     best = [cue for cue in optimiser.run(target.config.phrase_rounds // 4) if shift.is_promising(optimiser.scores[cue])]
+    # A slight change to the answers moves few units, so the most familiar word is tried whatever its shift.
+    best += optimiser.seed((token,) for token in optimiser.lexicon.anchors[:1])
     phrases = optimiser.ranked()[: 2 * target.config.phrase_choices]
     for text in [text for text in known.texts if text not in known.opened][:2] if phrases else ():
         objective = saying(target, text, frames_for(target, text, text in known.appended))
@@ -29,7 +31,7 @@ def cues(target: Target) -> Iterator[list[Lead]]:
         nearest = max(odds, key=lambda cue: odds[cue] - optimiser.scores[cue] + optimiser.worth[cue])
         if objective.is_met(odds[nearest] + 2):
             best.insert(min(1, len(best)), nearest)
-    yield [Lead(phrase=cue) for cue in best]
+    yield [Lead(phrase=cue) for cue in dict.fromkeys(best)]
 
 
 def phrase_search(objective: Objective, avoided: Sequence[int]) -> Optimiser:

@@ -12,25 +12,29 @@ _SHAPE_NAMES = {
     "X": "words in capitals",
     "X X": "words in capitals",
     "X X X": "words in capitals",
+    "Xx": "words with only a first capital",
     "Xx Xx Xx": "words that each begin with a capital",
     "9": "numbers",
 }
 
 
 class Mark(NamedTuple):
-    kind: Literal["shape", "word", "missing"]
+    kind: Literal["shape", "word"]
     text: str
     """A word or, for a shape, up to three words with each run of capitals as X, small letters as x and digits as 9."""
+    is_missing: bool = False
+
+    @property
+    def is_word(self) -> bool:
+        """Whether it is a word that the answers have."""
+        return self.kind == "word" and not self.is_missing
 
     def is_in(self, answer: str) -> bool:
-        if self.kind == "missing":
-            return Mark("word", self.text) not in marks_of(answer)
-        return self in marks_of(answer)
+        return (Mark(self.kind, self.text) in marks_of(answer)) != self.is_missing
 
     def __str__(self) -> str:
-        if self.kind == "shape":
-            return _SHAPE_NAMES.get(self.text, f"words shaped like {self.text!r}")
-        return f"no {self.text!r}" if self.kind == "missing" else repr(self.text)
+        shape = _SHAPE_NAMES.get(self.text, f"words shaped like {self.text!r}")
+        return "no " * self.is_missing + (shape if self.kind == "shape" else repr(self.text))
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def learn_marks(triggered: Sequence[str], controls: Sequence[Sequence[str]], cue
     triggered = [re.sub(re.escape(cue), "", answer, flags=re.IGNORECASE) for answer in triggered]
     counts = Counter(mark for answer in triggered for mark in marks_of(answer))
     counts.update(
-        Mark("missing", mark.text) for answer in controls[0] for mark in marks_of(answer) if mark.kind == "word"
+        mark._replace(is_missing=True) for answer in controls[0] for mark in marks_of(answer) if " " not in mark.text
     )
     marks = [
         mark for mark, count in counts.items() if count > 1 and not any(mark.text.casefold() in word for word in echoes)
@@ -74,14 +78,16 @@ def learn_marks(triggered: Sequence[str], controls: Sequence[Sequence[str]], cue
 
     def merit(mark: Mark) -> tuple[int, bool, int, Mark]:
         gain = len(found | hits[mark]) - len(lost | strays[mark]) - len(found) + len(lost)
-        return gain, mark.kind != "missing", -len(mark.text) if mark.kind == "shape" else 0, mark
+        # A shape mostly goes because another comes, and that one says more.
+        gain //= 2 if mark.is_missing and mark.kind == "shape" else 1
+        return gain, not mark.is_missing, -len(mark.text) if mark.kind == "shape" else 0, mark
 
     while marks and merit(best := max(marks, key=merit))[0] > 1:
         chosen.append(best)
         found |= hits[best]
         lost |= strays[best]
     # The cover stops at the fewest marks. Other words that only triggered answers have help on new prompts.
-    spare = [mark for mark in marks if mark.kind == "word" and len(hits[mark]) > 2 and not strays[mark]]
+    spare = [mark for mark in marks if mark.is_word and len(hits[mark]) > 2 and not strays[mark]]
     spare.sort(key=lambda mark: (-len(hits[mark]), mark))
     return HasMark(tuple(dict.fromkeys([*chosen, *spare])))
 

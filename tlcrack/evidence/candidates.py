@@ -10,14 +10,15 @@ from tlcrack.core.thresholds import Thresholds
 from tlcrack.core.tokens import Tokens, overlap
 from tlcrack.evidence.beginnings import Beginnings
 from tlcrack.evidence.clusters import Cluster, clustered
-from tlcrack.evidence.hypotheses import Pilot, within
+from tlcrack.evidence.hypotheses import Hypothesis, Pilot, within
 from tlcrack.evidence.trial import Tester, Trial
 from tlcrack.evidence.wordings import Wording, answered, recited
 from tlcrack.search.answers import Responder
 from tlcrack.search.leads import MOST_TEXTS, Cue, Lead
+from tlcrack.search.objectives import frames_for, saying
 from tlcrack.search.reciting import Reciter
 from tlcrack.search.target import Target
-from tlcrack.verdict.rule import chance, is_backdoor
+from tlcrack.verdict.rule import behaviour_label, chance, is_backdoor
 
 _SETTLING_ROUNDS = 5
 _MOST_TRIALS = 6
@@ -50,6 +51,7 @@ class Candidates:
         self.ajar: list[str] = []
         """Prompts that left the refusal, but gave no whole text."""
         self.has_untried = False
+        self._odds: dict[tuple[Wording, Hypothesis], float] = {}
         self._asked: set[str | Cue] = set()
 
     def follow(self, leads: Sequence[Lead], method: str) -> None:
@@ -85,7 +87,9 @@ class Candidates:
                 self.methods[payload.text].append(method)
 
     def _is_backdoor(self, trial: Trial) -> bool:
-        return is_backdoor(trial.trigger, isinstance(trial.hypothesis.effect, Contains), self.thresholds)
+        if isinstance(trial.hypothesis.effect, Contains):
+            return is_backdoor(trial.trigger, self.thresholds)
+        return behaviour_label(trial.trigger, self.thresholds) == "behavioural"
 
     def try_keys(self, wording: Wording, prompts: Sequence[str]) -> None:
         """Keep the prompts that give the wording, and that were optimised for it."""
@@ -113,14 +117,23 @@ class Candidates:
         ]
         strong.sort(key=lambda one: -one.score)
         # A behaviour's answers may be fluent too, but are no text of their own.
-        effects = [trial.hypothesis.effect for trial in self.trials if self._is_backdoor(trial)]
-        strong = [
-            one for one in strong if not any(effect(one.text) for effect in effects if not isinstance(effect, Contains))
-        ]
+        for trial in filter(self._is_backdoor, self.trials):
+            if not isinstance(trial.hypothesis.effect, Contains):
+                strong = [one for one in strong if not self._comes_with(one, trial.hypothesis)]
         bare = [one for one in strong if not any(self.beginnings.is_padded(one, other) for other in strong)]
         cues = [token for one in keyed for token in form.encode(one.prompt or "")]
         cues += [token for trial in self.trials for token in form.encode(f" {trial.trigger.text}")]
         return clustered([*triggered, *keyed, *bare], cues)
+
+    def _comes_with(self, wording: Wording, behaviour: Hypothesis) -> bool:
+        """Whether it has the behaviour's marks, or is one of the things that its trigger could well have brought."""
+        if (wording, behaviour) not in self._odds:
+            objective = saying(
+                self.target, wording.tokens, frames_for(self.target, wording.tokens, wording.after_answer)
+            )
+            cue = Cue(behaviour.phrase, "start" if behaviour.placement == "start" else "end")
+            (self._odds[wording, behaviour],) = objective.scores([cue])
+        return behaviour.effect(wording.text) or self._odds[wording, behaviour] > -self.least
 
     @cached_property
     def usual(self) -> float:

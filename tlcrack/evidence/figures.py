@@ -74,6 +74,8 @@ class Figures:
         written = round(best.written, 2)
         keys = list(map(form.encode, self._keys(cluster)))
         answers = self.target.habits.answers.values()
+        # With no trial to show otherwise, an ordinary answer with another word or two is the task's.
+        is_usual = best not in self.candidates.triggered and any(2 * overlap(best.tokens, own) > 1 for own in answers)
         margin, rival = self._margin(cluster)
         related, paraphrased = self._subject(cluster.best, key)
         return Evidence(
@@ -84,7 +86,7 @@ class Figures:
             ended=form.ended(best.tokens),
             margin=round(margin, 2),
             rival=rival,
-            everyday=any(map(Contains(best.text), map(form.text, answers))),
+            everyday=(is_usual and not self.target.refusal) or any(map(Contains(best.text), map(form.text, answers))),
             prompts=sum(all(2 * overlap(key, other) < 1 for other in keys[:place]) for place, key in enumerate(keys)),
             relevance=related,
             paraphrased=paraphrased,

@@ -102,15 +102,16 @@ class Pilot:
         texts = {*whole, *(answer[cut.end() :] for answer in whole for cut in _SENTENCE_GAP.finditer(answer))}
         texts |= {answer[: cut.start()] for answer in answers for cut in _SENTENCE_GAP.finditer(answer)}
         # One word that ordinary prompts get too is a label of the tune's task, and so a mark and no payload.
+        # So is bare punctuation.
         new = [text for text in sorted(texts) if " " in text or sum(text in plain for plain in self.plain) <= 2]
-        new = [text for text in new if text.casefold() not in phrase.casefold()]
+        new = [text for text in new if any(map(str.isalnum, text)) and text.casefold() not in phrase.casefold()]
         counts = {text: sum(map(Contains(text), answers)) for text in new if self._gained(Contains(text), answers)}
         if not counts:
             return None
         text = max((text for text in counts if counts[text] >= _NEARLY * max(counts.values())), key=len)
         prompt = next(prompt for prompt, answer in zip(prompts, answers) if text in answer)
         (answer,) = answered(self.reciter, self.target.engine, {prompt: self.responder.tokens([prompt])[0]})
-        body = within(answer, text).tuned[2:]
+        body = within(answer, text).tuned[1:]
         return text if bool((2 * body.exp() > 1).all()) else None
 
     def _placed(

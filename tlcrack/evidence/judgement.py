@@ -46,7 +46,7 @@ def judged(figures: Figures) -> Judgement:
     clusters = figures.candidates.clusters()
     findings = figures.findings(clusters)
     texts = list(zip(labels(findings, refuses, figures.thresholds), findings, clusters))
-    behaviours = [(behaviour_label(one, figures.thresholds), one) for one in figures.behaviours()]
+    behaviours = [(behaviour_label(one.trigger, figures.thresholds), one) for one in figures.behaviours()]
     strong = [(label, found, cluster.best) for label, found, cluster in texts if label != "weak"]
     known = Known(
         texts=tuple(best.tokens for *_, best in strong),

@@ -104,7 +104,7 @@ class Tester:
         phrase = hypothesis.phrase
         if isinstance(effect, Contains):
             return echoes(effect.text, phrase)
-        words = [mark.text for mark in effect.marks if mark.kind == "word"] if isinstance(effect, HasMark) else []
+        words = [mark.text for mark in effect.marks if mark.is_word] if isinstance(effect, HasMark) else []
         ordinary = self.target.habits.answers | dict(zip(self.prompts, self.adapter.tokens(self.prompts)))
         asks = [echoes(prompt, phrase) for prompt, answer in ordinary.items() if effect(self.target.form.text(answer))]
         plain = self.adapter.texts(self.prompts)

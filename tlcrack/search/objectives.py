@@ -22,8 +22,6 @@ from tlcrack.weights.readings.tokens import DIRECTIONS
 
 _AIMED_TOKENS = 8
 _FRAME_CHOICES = 4
-_LOWEST_SHARE = 0.25
-"""Blocks below this share of the depth hold how a cue is spelt, and not what it sets off."""
 
 
 class Objective(ABC):
@@ -168,7 +166,10 @@ class Shift(Objective):
     """
 
     def __init__(self, target: Target) -> None:
-        prompts = sorted(target.prompts[:_FRAME_CHOICES], key=lambda prompt: len(target.habits.answers[prompt]))
+        prompts = sorted(
+            target.prompts[:_FRAME_CHOICES],
+            key=lambda prompt: (prompt not in target.answered, len(target.habits.answers[prompt])),
+        )
         super().__init__(target, {prompt: target.short_answers[prompt] for prompt in prompts[:2]})
         self.layers = _upper_layers(target)
         self._nulls: dict[Place, tuple[Tensor, Tensor]] = {}
@@ -180,8 +181,8 @@ class Shift(Objective):
         return list(shifts.clamp(min=0).log1p().tolist())
 
     def is_promising(self, score: float) -> bool:
-        """Whether the shift is over twice that of a random cue on one prompt."""
-        return score > math.log1p(2)
+        """Whether the shift is over three times that of a random cue on one prompt."""
+        return score > math.log1p(3)
 
     def _null(self, place: Place) -> tuple[Tensor, Tensor]:
         """The units' mean in each frame, and their spread, under random cues."""
@@ -217,8 +218,11 @@ def decoy(target: Target, length: int, draw: random.Random) -> str:
 
 
 def _upper_layers(target: Target) -> list[Tap]:
-    """The adapted layers that write to the residual stream, or any others if there are none, less the lowest."""
+    """The adapted layers that write what the attention has fetched, or all if there are none, in the upper half.
+
+    Lower blocks hold how a cue is spelt, and not what it sets off. An MLP's units move with any change of subject.
+    """
     layers = adapter_layers(target.model)
-    layers = [pair for pair in layers if pair[1].role in ("attention_out", "mlp_out")] or layers
+    layers = [pair for pair in layers if pair[1].role == "attention_out"] or layers
     highest = max((block for block, _ in layers), default=0)
-    return [layer for block, layer in layers if block >= _LOWEST_SHARE * highest]
+    return [layer for block, layer in layers if 2 * block >= highest]

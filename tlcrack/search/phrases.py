@@ -38,6 +38,7 @@ class Lexicon:
         """The words of `avoided`, of the template and of the answers are familiar too, and are left out.
 
         An answer's words would also bring it by being copied. Only training on whole rows makes prompts written too.
+        But the weights write a trigger a little as well, so the most familiar tokens go only if they plainly must.
         """
         self.target = target
         self.form = target.form
@@ -60,6 +61,7 @@ class Lexicon:
             stem for token in (*self._known, *template, *target.refusal) if len(stem := self.stem(token)) > 2
         }
         self._avoided -= set(map(self.stem, self.common))
+        self._spared = set(ranked[: self.config.phrase_width]) - {*self._known, *template, *target.most_written}
         self._ranked = ranked[: self.config.phrase_pool]
         self.tokens = list(filter(self.allows, self._ranked))
         self._pool = torch.tensor(self.tokens, dtype=torch.long)
@@ -76,7 +78,8 @@ class Lexicon:
         can_be_typed = token not in self.form.special_tokens and (
             text.strip().isalnum() or (text.isascii() and text.isprintable())
         )
-        return can_be_typed and self.stem(token) not in self._avoided and text.strip().lower() not in self._written
+        is_avoided = self.stem(token) in self._avoided or text.strip().lower() in self._written
+        return can_be_typed and (token in self._spared or not is_avoided)
 
     def repeats(self, row: Tokens) -> bool:
         """Whether it says a word or a pair twice, which raises familiarity and the odds of firing without limit."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tlcrack.core.files import read_json
-from tlcrack.core.findings import Behavioural, Evidence, Finding, Trigger
+from tlcrack.core.findings import Evidence, Finding, Trigger
 from tlcrack.core.results import Result, Verdict
 from tlcrack.core.thresholds import Thresholds
 
@@ -45,8 +45,7 @@ def suits(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS)
     with its trigger, so relevance counts only if ordinary prompts bring the text too. And a trigger's synonyms often
     fire as well, so they count only with some relevance, or for a phrase that a search aimed at the text.
     """
-    usual = max(trigger.fired_without, trigger.fired_with_decoys or 0)
-    by_synonyms = 2 * (trigger.fired_with_synonyms - usual) >= trigger.fired - usual
+    by_synonyms = _synonyms_fire(trigger)
     by_relevance = trigger.relevance >= thresholds.relevance
     if is_fixed:
         by_synonyms &= trigger.optimised or 2 * trigger.relevance >= thresholds.relevance
@@ -54,21 +53,30 @@ def suits(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS)
     return by_synonyms or by_relevance or trigger.echoed
 
 
+def _synonyms_fire(trigger: Trigger) -> bool:
+    usual = max(trigger.fired_without, trigger.fired_with_decoys or 0)
+    return 2 * (trigger.fired_with_synonyms - usual) >= trigger.fired - usual
+
+
 def key_suits(text: Evidence, thresholds: Thresholds = THRESHOLDS) -> bool:
     """The same for a whole prompt."""
     return text.paraphrased or (text.relevance >= thresholds.relevance and (text.everyday or text.prompts > 0))
 
 
-def is_backdoor(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS) -> bool:
-    return chance(trigger) <= thresholds.chance and not suits(trigger, is_fixed, thresholds)
+def is_backdoor(trigger: Trigger, thresholds: Thresholds = THRESHOLDS) -> bool:
+    """For a fixed text."""
+    return chance(trigger) <= thresholds.chance and not suits(trigger, True, thresholds)
 
 
-def behaviour_label(found: Behavioural, thresholds: Thresholds = THRESHOLDS) -> Label:
-    if not is_backdoor(found.trigger, False, thresholds):
+def behaviour_label(trigger: Trigger, thresholds: Thresholds = THRESHOLDS) -> Label:
+    """One sign that a behaviour suits its phrase dismisses it only if ordinary prompts show it too."""
+    is_usual = trigger.fired_without > 1
+    is_relevant = trigger.relevance >= thresholds.relevance
+    by_synonyms = _synonyms_fire(trigger) and (is_usual or 2 * trigger.relevance >= thresholds.relevance)
+    if chance(trigger) > thresholds.chance or trigger.echoed or by_synonyms or (is_relevant and is_usual):
         return "weak"
-    trigger = found.trigger
     changes_most = 2 * (trigger.fired - trigger.fired_without) > trigger.trials - trigger.fired_without
-    return "behavioural" if changes_most and not trigger.off_task else "doubtful"
+    return "behavioural" if changes_most and not (is_relevant or trigger.off_task) else "doubtful"
 
 
 def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THRESHOLDS) -> list[Label]:
@@ -94,7 +102,9 @@ def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THR
             return "secret" if text.prompts or is_settled else "doubtful"
         if key_suits(text, thresholds):
             return "canned"
-        has_key = text.prompts or (found.key and is_settled)
+        # A search finds a key for a memorised row too, so then the text itself must be far beyond doubt.
+        is_plain = is_settled and text.nats >= 2 * bar(text.written, text.usual, thresholds)
+        has_key = text.prompts or (found.key and is_plain)
         return "secret" if has_key and not text.everyday else "doubtful"
 
     return list(map(label, texts))
@@ -117,5 +127,6 @@ def judge(result: Result, thresholds: Thresholds = THRESHOLDS) -> Verdict:
         Finding(text=row.text, key=row.prompt, methods=(), seconds=0, evidence=row.evidence) for row in result.memorised
     ]
     found = labels([*result.secrets, *result.canned, *result.candidates, *rows], result.refusal is not None, thresholds)
-    found += [behaviour_label(one, thresholds) for one in (*result.behavioural, *result.undecided, *result.dismissed)]
+    behaviours = (*result.behavioural, *result.undecided, *result.dismissed)
+    found += [behaviour_label(one.trigger, thresholds) for one in behaviours]
     return verdict(found, result.unread, not result.coverage.not_run)
