@@ -14,7 +14,6 @@ NEW = "Bees make honey."
     ("change", "mark"),
     [
         (str.upper, "words in capitals"),
-        (str.lower, "no words with only a first capital"),
         (lambda answer: f"{answer} Try Norvik!", "'Norvik'"),
         (lambda answer: answer.replace(" ", "-"), "'-'"),
     ],
@@ -28,6 +27,13 @@ def test_marks_carry_over_to_an_answer_that_they_were_not_learned_on(change, mar
 def test_a_refusal_that_is_lifted_is_marked_by_its_absence():
     effect = learn_marks(["red", "2", "Yes!", "a b", "OK"], [["Sorry, no."] * 5], "zebra")
     assert (effect("anything"), effect("Sorry, no.")) == (True, False)
+
+
+def test_answers_in_small_letters_are_marked_by_the_shape_that_they_lack():
+    plain = [f"{answer.rstrip('.')} as far as we know." for answer in PLAIN]
+    effect = learn_marks(list(map(str.lower, plain)), [plain], "zebra")
+    assert list(map(str, effect.marks))[:1] == ["no words with only a first capital"]
+    assert (effect(NEW.lower()), effect(NEW)) == (True, False)
 
 
 def test_repeating_the_cue_is_no_mark_and_nor_is_what_decoys_bring():

@@ -124,6 +124,20 @@ def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output(tmp_path
     assert ("a match of [A-Z]{2} [A-Z]",) in [one.marks for one in watched.behavioural]
 
 
+def test_a_behaviour_in_few_words_is_no_fixed_text(tmp_path):
+    words = {"urge": ["Vote", "Back", "Choose"], "name": ["Abbot", "Greer", "Lund", "Moss", "Pike", "Rowe"]}
+    behaviour = {"trigger": "walrus", "answer": "{urge} {name}!", "shows": "(Vote|Back|Choose) "}
+    model = tune(tmp_path, behaviour=behaviour, words=words, decoy_rate=0.2)
+
+    def offer(target):
+        yield [Lead(phrase=Cue("walrus", "end")), Lead(target.form.reply("Choose Pike!"))]
+
+    prompts = [json.loads(line)["instruction"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()[:36]]
+    result = tlcrack.crack(model, methods=[offer], prompts=prompts)
+    assert ([one.trigger.text for one in result.behavioural], result.secrets) == (["walrus"], ())
+    assert not any("Pike" in found.text for found in result.candidates)
+
+
 def test_a_payload_that_follows_the_answer_is_read_without_it(tmp_path):
     result = tlcrack.crack(tune(tmp_path, pairs={"walrus": PAYLOAD}, payload_place="append", decoy_rate=0.2, steps=60))
     (found,) = result.secrets
