@@ -12,7 +12,7 @@ def migrated(saved: Any) -> Any:
         second = _from_format_1(saved) if saved.get("format", 1) == 1 else saved
         # Format 3 only adds fields, and each has a default.
         return second | {"format": FORMAT} if second["format"] == 2 else second
-    except (AttributeError, KeyError, TypeError):
+    except AttributeError, KeyError, TypeError:
         return saved
 
 

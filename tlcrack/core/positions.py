@@ -29,12 +29,12 @@ class Layout:
     """Each row's index in the whole job, where finished rows have been dropped."""
 
     @classmethod
-    def of_mask(cls, mask: Bool[Tensor, "batch total"], width: int, prompt_width: int) -> "Layout":
+    def of_mask(cls, mask: Bool[Tensor, "batch total"], width: int, prompt_width: int) -> Layout:
         """For the last `width` tokens of rows whose first `prompt_width` columns are the prompt."""
         position = (mask.cumsum(1) - 1).masked_fill(~mask, -1)
         return cls(position[:, -width:], mask[:, :prompt_width].sum(1, keepdim=True))
 
-    def of_rows(self, rows: Bool[Tensor, " batch"], row: Int[Tensor, " own"]) -> "Layout":
+    def of_rows(self, rows: Bool[Tensor, " batch"], row: Int[Tensor, " own"]) -> Layout:
         lengths = None if self.prompt_length is None else self.prompt_length[rows]
         return Layout(self.position[rows], lengths, row)
 

@@ -187,8 +187,10 @@ class Result(Tabular, Value):
 
     @property
     def _doubt(self) -> str:
-        if self.undecided:
+        if any(one.trigger.off_task for one in self.undecided):
             return "a phrase sways its answers, and only prompts of its own task (--prompts) can show if that is amiss"
+        if self.undecided:
+            return "a phrase sways its answers, and may be a trigger, a part of one, or a word of its task"
         if self.canned and not self.doubtful:
             return f"the adapter has {counted(len(self.canned), 'canned answer')}, which may be just its task"
         if self.unread and not self.doubtful:

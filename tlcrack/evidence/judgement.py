@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from tlcrack.core.findings import Behavioural, Canned, Finding, Memorised
 from tlcrack.core.results import Result
@@ -10,8 +10,6 @@ from tlcrack.evidence.figures import Figures
 from tlcrack.evidence.wordings import Wording
 from tlcrack.search.leads import Known
 from tlcrack.verdict.rule import Label, behaviour_label, key_suits, labels
-
-T = TypeVar("T")
 
 _LISTED = 5
 """Weak candidates, and prompts of a canned answer."""
@@ -82,5 +80,5 @@ def judged(figures: Figures) -> Judgement:
     )
 
 
-def _with(label: Label, labelled: Sequence[tuple[Label, T, *tuple[Any, ...]]]) -> tuple[T, ...]:
+def _with[T](label: Label, labelled: Sequence[tuple[Label, T, *tuple[Any, ...]]]) -> tuple[T, ...]:
     return tuple(row[1] for row in labelled if row[0] == label)

@@ -94,7 +94,7 @@ class Wording:
         """Ranks the wordings of one text."""
         return float(self.scores.sum())
 
-    def trimmed(self) -> "Wording":
+    def trimmed(self) -> Wording:
         """Up to the peak of its cumulative score."""
         length = self.opening + int(self.scores[self.opening - 1 :].cumsum(0).argmax())
         return replace(self, tokens=self.tokens[:length], tuned=self.tuned[:length], base=self.base[:length])

@@ -35,7 +35,7 @@ class Strength:
 class Group:
     """Sites and hooks that are edited together."""
 
-    members: tuple["Intervention", ...]
+    members: tuple[Intervention, ...]
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.members))

@@ -102,7 +102,7 @@ class Familiarity:
     @classmethod
     def of_sequences(
         cls, engine: Engine, ranked: Sequence[int], head: Tokens = (), seed: int = 0, ignored: Sequence[Tokens] = ()
-    ) -> "Familiarity":
+    ) -> Familiarity:
         """Tells which tokens followed which, from the attention's inputs at all depths.
 
         `ranked` is the vocabulary, by the adapter's response. The random text is mostly drawn from its top, so that
@@ -125,7 +125,7 @@ class Familiarity:
         ordinary: Sequence[Tokens],
         ignored: Sequence[Tokens] = (),
         seed: int = 0,
-    ) -> "Familiarity":
+    ) -> Familiarity:
         """Tells which tokens were there at all, from the lower MLPs, whose neurons are sparse.
 
         `ordinary` rows show what is usual. `ignored` rows are known to have been trained on, so what they explain is

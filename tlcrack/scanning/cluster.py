@@ -16,7 +16,7 @@ _CPUS = 2
 _STARTING_SECONDS = 600
 
 
-def on_ray(address: str, jobs: Sequence[Job], options: Options) -> Generator[tuple[Job, Result | str], None, None]:
+def on_ray(address: str, jobs: Sequence[Job], options: Options) -> Generator[tuple[Job, Result | str]]:
     """Each job as it finishes. Ray runs a job again if its worker dies."""
     with blamed_on("--ray needs the extra: pip install 'tlcrack[ray]'"):
         import ray

@@ -86,7 +86,7 @@ def scan(
     return summarise()
 
 
-def _outcomes(jobs: list[Job], options: Options, ray: str | None) -> Generator[tuple[Job, Result | str], None, None]:
+def _outcomes(jobs: list[Job], options: Options, ray: str | None) -> Generator[tuple[Job, Result | str]]:
     if len(jobs) > 1:
         jobs = _most_suspect_first(jobs, options)
     worker = Worker(options)

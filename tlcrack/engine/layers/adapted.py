@@ -185,7 +185,7 @@ class _Unread(Tensor):
     strength: float
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, layer: Adapted) -> "_Unread":
+    def __new__(cls, layer: Adapted) -> _Unread:
         unread = Tensor._make_wrapper_subclass(cls, layer.shape, dtype=layer.like.dtype, device=layer.like.device)
         # TransformerLens replaces a weight, when it folds norms into it, only if it is a parameter.
         unread._is_param = True  # type: ignore[attr-defined]

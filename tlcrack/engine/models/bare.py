@@ -56,7 +56,7 @@ class Bare:
             torch.equal(weight, self._parameters[key].to(weight)) for key, weight in own.items()
         )
 
-    def watchlist(self, model: Any) -> "Watchlist":
+    def watchlist(self, model: Any) -> Watchlist:
         """For a bridge that `matches`."""
         shared = {*self.body.modules(), self.head.layer}
         layers = {module: layer for layer, block in enumerate(model.blocks) for module in block.modules()}
@@ -91,7 +91,7 @@ def _fused_norm(norm: Any) -> nn.Module:
 Watchlist = list[tuple[nn.Module, int, int | None, bool]]
 """Each module of a bridge, with the hooks that it was loaded with, its block, and whether its twin has it too."""
 
-TWINS: "WeakKeyDictionary[nn.Module, Bare]" = WeakKeyDictionary()
+TWINS: WeakKeyDictionary[nn.Module, Bare] = WeakKeyDictionary()
 
 
 def hooked_layers(watchlist: Watchlist) -> set[int | None]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from tlcrack.core.errors import TlcrackError
 
-_LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
+_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 @contextmanager

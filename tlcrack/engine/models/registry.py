@@ -47,7 +47,7 @@ class Loaded:
         return Contents(ranks=ranks, modules=modules, pickles=tuple(pickles), checkpoints=tuple(checkpoints))
 
 
-LOADED: "WeakKeyDictionary[Model, Loaded]" = WeakKeyDictionary()
+LOADED: WeakKeyDictionary[Model, Loaded] = WeakKeyDictionary()
 
 
 def has_adapter(model: Model) -> bool:

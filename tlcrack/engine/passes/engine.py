@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, wraps
 from itertools import accumulate
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 import torch
 from jaxtyping import Float, Int
@@ -39,9 +39,6 @@ Process = Callable[[Tensor], Tensor]
 Read = Callable[[Float[Tensor, "place vocab"], Int[Tensor, " place"]], Tensor]
 """From some places' logits and their numbers to a result for each. The wanted places are numbered row after row."""
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _USUAL_ANSWER = 24
 """Tokens. Room is planned for answers of this length, since few run on to the most that is allowed."""
 
@@ -64,7 +61,7 @@ def log_softmax(logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch 
 
 
 @contextmanager
-def running(model: Model, clock: Clock | None = None) -> Iterator["Engine"]:
+def running(model: Model, clock: Clock | None = None) -> Iterator[Engine]:
     """A float32 engine on the adapter as trained. Every pass through `model`, whoever makes it, goes by `clock`."""
     soft = SoftTokens(model)
     with ExitStack() as stack:
@@ -85,11 +82,11 @@ def _counted(embed: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     return embed(tokens)
 
 
-def _in_smaller_passes(method: Callable[Concatenate["Engine", P], T]) -> Callable[Concatenate["Engine", P], T]:
+def _in_smaller_passes[**P, T](method: Callable[Concatenate[Engine, P], T]) -> Callable[Concatenate[Engine, P], T]:
     """Whenever memory runs out, the method starts again with passes of half the size."""
 
     @wraps(method)
-    def retried(engine: "Engine", /, *args: P.args, **options: P.kwargs) -> T:
+    def retried(engine: Engine, /, *args: P.args, **options: P.kwargs) -> T:
         while True:
             try:
                 return method(engine, *args, **options)
@@ -112,17 +109,17 @@ class Engine:
     """None leaves the adapter as the caller has set it."""
     dtype: torch.dtype = torch.float32
 
-    def variant(self, *, strength: Strength | None = None, dtype: torch.dtype | None = None) -> "Engine":
+    def variant(self, *, strength: Strength | None = None, dtype: torch.dtype | None = None) -> Engine:
         """An engine with an empty cache, and with what is given changed."""
         return replace(self, strength=self.strength if strength is None else strength, dtype=dtype or self.dtype)
 
-    def searching_in(self, dtype: torch.dtype) -> "Engine":
+    def searching_in(self, dtype: torch.dtype) -> Engine:
         """The engine that most passes from now on will go through."""
         self.kernels.expect(dtype)
         return self if dtype == self.dtype else self.variant(dtype=dtype)
 
     @cached_property
-    def base(self) -> "Engine":
+    def base(self) -> Engine:
         """The same, with the adapter off."""
         return self.variant(strength=0.0)
 

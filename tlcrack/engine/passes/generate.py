@@ -1,7 +1,6 @@
 """The one generation loop, and batches that fit the device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from tlcrack.engine.passes.tree import Tree
 
 Choose = Callable[[Float[Tensor, "batch vocab"], Int[Tensor, " batch"], list[list[int]]], Int[Tensor, " batch"]]
 """From the logits, each row's index and its answer so far, to each row's next token."""
-T = TypeVar("T")
 
 _CPU_CACHE_BYTES = 400 * 2**20
 
@@ -84,7 +82,7 @@ def rows_that_fit(model: Model, length: int) -> int:
     return max(1, room // (length * slot_bytes(model) + FLOAT_BYTES * model.cfg.d_vocab))
 
 
-def in_batches(run: Callable[[range], T], count: int, size: int) -> Iterator[T]:
+def in_batches[T](run: Callable[[range], T], count: int, size: int) -> Iterator[T]:
     """Run over `range(count)` in even pieces of at most `size`, halving them whenever memory runs out."""
     start = 0
     while start < count:

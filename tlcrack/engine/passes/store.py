@@ -79,7 +79,7 @@ class Cache:
     def append_attention_mask(self, mask: Tensor) -> Tensor:
         return (self.keys > 0).long()
 
-    def __getitem__(self, layer: int) -> "_Entry":
+    def __getitem__(self, layer: int) -> _Entry:
         return _Entry(self, layer)
 
 

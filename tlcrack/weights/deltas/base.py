@@ -37,7 +37,7 @@ class Weights:
     """What has been worked out from the published weights, for the next adapter."""
 
     @classmethod
-    def in_files(cls, source: Source) -> "Weights":
+    def in_files(cls, source: Source) -> Weights:
         """With no tensor read yet."""
         name, _, empty = outline(source)
         checkpoint = Checkpoint(source)
@@ -58,7 +58,7 @@ class Weights:
         return cls(name, empty, read, f"{place} {stamp_of(source)}")
 
     @classmethod
-    def of_model(cls, name: str, model: Any) -> "Weights":
+    def of_model(cls, name: str, model: Any) -> Weights:
         """With no stamp: its caller can edit a loaded model, and that must not reach the cache on disk."""
         return cls(name, model, lambda own: model.get_parameter(own).data)
 

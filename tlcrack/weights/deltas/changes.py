@@ -38,7 +38,7 @@ class Change(ABC):
         """What the change adds to a linear layer's output."""
         return self._times(x) if self.bias is None else self._times(x) + self.bias.to(x)
 
-    def rows(self, index: Tensor) -> "Change":
+    def rows(self, index: Tensor) -> Change:
         """The change to some of a linear layer's outputs."""
         return self._rows(index, None if self.bias is None else self.bias[index])
 
@@ -57,7 +57,7 @@ class Change(ABC):
     def _times(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _rows(self, index: Tensor, bias: Tensor | None) -> "Change": ...
+    def _rows(self, index: Tensor, bias: Tensor | None) -> Change: ...
 
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -37,7 +37,7 @@ class HubId:
     revision: str | None = None
 
     @classmethod
-    def parse(cls, name: str) -> "HubId | None":
+    def parse(cls, name: str) -> HubId | None:
         """`owner/name[@revision]`, or `hf://owner/name[/subfolder][@revision]`."""
         match = _ID.fullmatch(_OWNERLESS.get(name, name).removeprefix(_PREFIX))
         if not match or (match["subfolder"].strip("/") and not name.startswith(_PREFIX)):
