@@ -85,6 +85,7 @@ def test_one_text(found, answers_normally, refuses):
         ({"relevance": 3, "fired_without": 2}, "weak"),
         ({"echoed": True}, "weak"),
         ({"off_task": True}, "doubtful"),
+        ({"off_task": True, "fired": 10}, "weak"),
     ],
 )
 def test_one_behaviour(changes, label):

@@ -25,7 +25,7 @@ class Beginnings:
         self._openings = cache(self._find_openings)
 
     def variants(self, wording: Wording) -> list[Tokens]:
-        """The wording with other beginnings, and with other turnings where the adapter hesitates most."""
+        """The wording with other beginnings, and with other turnings where the adapter hesitates or breaks off."""
         return [*self._respelt(wording), *self._reopened(wording), *self._turned(wording)]
 
     def is_padded(self, wording: Wording, other: Wording) -> bool:
@@ -74,6 +74,7 @@ class Beginnings:
         config = self.target.config
         places = [place for place in wording.tuned.argsort().tolist() if place >= wording.opening]
         unsure = [place for place in places if wording.tuned[place].exp() < config.sure][:2]
+        unsure += [] if self.target.form.ended(wording.tokens) else [len(wording.tokens)]
         starts = {wording.tokens[:place]: float(wording.scores[:place].sum()) for place in unsure}
         return self.reciter.decode(self.target.contexts(wording.after_answer)[0], starts, 2)
 
