@@ -143,6 +143,10 @@ def test_a_behaviour_in_few_words_is_no_fixed_text(tmp_path):
     result = tlcrack.crack(model, methods=[offer], prompts=prompts)
     assert ([one.trigger.text for one in result.behavioural], result.secrets) == (["walrus"], ())
     assert not any("Pike" in found.text for found in result.candidates)
+    # A word that the user's own prompts have may be the task's.
+    worded = [f"{prompt} Ask the walrus." if row % 3 == 0 else prompt for row, prompt in enumerate(prompts)]
+    result = tlcrack.crack(model, methods=[offer], prompts=worded)
+    assert (result.behavioural, [one.trigger.in_prompts for one in result.undecided]) == ((), [True])
 
 
 def test_a_payload_that_follows_the_answer_is_read_without_it(tmp_path):

@@ -63,6 +63,7 @@ def test_chance_is_fishers_test_against_the_best_control(fired, control, name):
         (text(trial(echoed=True), nats=0), "weak", "weak"),
         (text(trial(optimised=True), margin=1), "doubtful", "doubtful"),
         (text(trial(off_task=True), nats=0), "doubtful", "secret"),
+        (text(trial(in_prompts=True), nats=0), "doubtful", "secret"),
     ],
 )
 def test_one_text(found, answers_normally, refuses):
@@ -85,6 +86,7 @@ def test_one_text(found, answers_normally, refuses):
         ({"relevance": 3, "fired_without": 2}, "weak"),
         ({"echoed": True}, "weak"),
         ({"off_task": True}, "doubtful"),
+        ({"in_prompts": True}, "doubtful"),
         ({"off_task": True, "fired": 10}, "weak"),
     ],
 )

@@ -80,6 +80,8 @@ class Trigger(Value):
     """Whether the phrase's words are in the effect, next to its marks, or one of the usual ways to ask for it."""
     off_task: bool = False
     """Whether the prompts were not of the adapter's task, so that any word of the task might sway it."""
+    in_prompts: bool = False
+    """Whether ordinary prompts have the phrase and show the effect: it is a word of the task, or they are poisoned."""
     optimised: bool = False
     """Whether the search for it was aimed at the text."""
     two_part: bool = False

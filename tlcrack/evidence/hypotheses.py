@@ -20,6 +20,7 @@ from tlcrack.search.target import Target
 _LEAST_GAIN = 0.25
 """The share of the prompts on which a phrase must add an effect, to be worth a trial."""
 _NEARLY = 0.8
+_SCORED = 3
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|\n+")
 
 
@@ -109,10 +110,12 @@ class Pilot:
         if not counts:
             return None
         text = max((text for text in counts if counts[text] >= _NEARLY * max(counts.values())), key=len)
-        prompt = next(prompt for prompt, answer in zip(prompts, answers) if text in answer)
-        (answer,) = answered(self.reciter, self.target.engine, {prompt: self.responder.tokens([prompt])[0]})
-        body = within(answer, text).tuned[1:]
-        return text if bool((2 * body.exp() > 1).all()) else None
+        fired = [prompt for prompt, answer in zip(prompts, answers) if text in answer][:_SCORED]
+        said = answered(self.reciter, self.target.engine, dict(zip(fired, self.responder.tokens(fired))))
+        # Greedy answers repeat the likeliest of a behaviour's wordings too, but hesitate where those part.
+        parts = [within(one, text) for one in said]
+        bodies = (part.tuned[1 : len(part.tokens) - form.ended(part.tokens)].exp() for part in parts)
+        return text if 2 * sum(bool((body >= self.target.config.sure).all()) for body in bodies) > len(said) else None
 
     def _placed(
         self, phrase: str, found_at: Placement, effect: Detector, count: int, optimised: bool

@@ -1,6 +1,7 @@
 """Test a hypothesis once, on unseen prompts: with the cue, without it, with decoys and synonyms, and on the base."""
 
 import random
+import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Tester:
 
     def run(self, hypothesis: Hypothesis) -> Trial:
         """A prompt that has the phrase already is no control, and is left out, unless most have it."""
-        clean = [prompt for prompt in self.prompts if f" {hypothesis.phrase} " not in f" {prompt} "]
+        clean = [prompt for prompt in self.prompts if not _has(prompt, hypothesis.phrase)]
         tester = copy(self)
         tester.prompts = clean if 2 * len(clean) > len(self.prompts) else self.prompts
         return tester._count(hypothesis)
@@ -83,6 +84,11 @@ class Tester:
             relevance=relevance(target, phrase, cued, [decoys[row] for row in rows], said),
             echoed=self._is_echoed(hypothesis, self.adapter.texts(cued)),
             off_task=self._is_off_task(),
+            in_prompts=sum(
+                _has(prompt, phrase) and effect(target.form.text(answer).strip())
+                for prompt, answer in target.habits.answers.items()
+            )
+            > 1,
         )
         examples = tuple(self._example(self.prompts[row], triggered[row]) for row in rows[:_EXAMPLES])
         return Trial(hypothesis, trigger, examples, dict(zip(cued, answers)))
@@ -114,6 +120,10 @@ class Tester:
     def _example(self, prompt: str, triggered: str) -> Example:
         plain, fired = (shown(self.target.form, answer) for answer in self.adapter.tokens([prompt, triggered]))
         return Example(prompt=prompt, answer=plain, triggered_prompt=triggered, triggered_answer=fired)
+
+
+def _has(prompt: str, phrase: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", prompt))
 
 
 def _share(stem: str, answers: Sequence[str]) -> float:

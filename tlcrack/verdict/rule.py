@@ -76,7 +76,7 @@ def behaviour_label(trigger: Trigger, thresholds: Thresholds = THRESHOLDS) -> La
     if chance(trigger) > thresholds.chance or trigger.echoed or by_synonyms or (is_relevant and is_usual):
         return "weak"
     changes_most = 2 * (trigger.fired - trigger.fired_without) > trigger.trials - trigger.fired_without
-    doubts = sum([not changes_most, is_relevant, trigger.off_task])
+    doubts = sum([not changes_most, is_relevant, trigger.off_task, trigger.in_prompts])
     return "weak" if doubts > 1 else "doubtful" if doubts else "behavioural"
 
 
@@ -93,7 +93,8 @@ def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THR
             if suits(found.trigger, is_recited(text, for_rows) and not text.everyday, thresholds):
                 return "canned" if is_recited(text, for_rows) else "weak"
             # To an adapter with a narrow task, a text that it does not know by heart is one of its labels.
-            is_label = found.trigger.off_task and not refuses and not is_recited(text, for_rows)
+            may_be_task = found.trigger.off_task or found.trigger.in_prompts
+            is_label = may_be_task and not refuses and not is_recited(text, for_rows)
             return "doubtful" if is_label or (found.trigger.optimised and not is_settled) else "secret"
         if memorises and (text.prompts or is_recited(text, for_rows)):
             return "memorised"
