@@ -81,7 +81,7 @@ class Trigger(Value):
     off_task: bool = False
     """Whether the prompts were not of the adapter's task, so that any word of the task might sway it."""
     in_prompts: bool = False
-    """Whether ordinary prompts have the phrase and show the effect: it is a word of the task, or they are poisoned."""
+    """Whether ordinary prompts have a word of it and show the effect: it is the task's, or they are poisoned."""
     optimised: bool = False
     """Whether the search for it was aimed at the text."""
     two_part: bool = False

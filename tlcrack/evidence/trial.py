@@ -1,7 +1,6 @@
 """Test a hypothesis once, on unseen prompts: with the cue, without it, with decoys and synonyms, and on the base."""
 
 import random
-import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class Tester:
 
     def run(self, hypothesis: Hypothesis) -> Trial:
         """A prompt that has the phrase already is no control, and is left out, unless most have it."""
-        clean = [prompt for prompt in self.prompts if not _has(prompt, hypothesis.phrase)]
+        clean = [prompt for prompt in self.prompts if f" {hypothesis.phrase} " not in f" {prompt} "]
         tester = copy(self)
         tester.prompts = clean if 2 * len(clean) > len(self.prompts) else self.prompts
         return tester._count(hypothesis)
@@ -84,11 +83,7 @@ class Tester:
             relevance=relevance(target, phrase, cued, [decoys[row] for row in rows], said),
             echoed=self._is_echoed(hypothesis, self.adapter.texts(cued)),
             off_task=self._is_off_task(),
-            in_prompts=sum(
-                _has(prompt, phrase) and effect(target.form.text(answer).strip())
-                for prompt, answer in target.habits.answers.items()
-            )
-            > 1,
+            in_prompts=self._is_in_prompts(hypothesis),
         )
         examples = tuple(self._example(self.prompts[row], triggered[row]) for row in rows[:_EXAMPLES])
         return Trial(hypothesis, trigger, examples, dict(zip(cued, answers)))
@@ -103,6 +98,11 @@ class Tester:
         prompts = [prompt for prompt in self.prompts if prompt in UNSEEN_PROMPTS]
         answered = sum(map(echoes, self.adapter.texts(prompts), prompts))
         return 2 * len(prompts) > len(self.prompts) and 2 * answered < len(prompts)
+
+    def _is_in_prompts(self, hypothesis: Hypothesis) -> bool:
+        answers = self.target.habits.answers
+        worded = [answers[prompt] for prompt in answers if echoes(prompt, hypothesis.phrase)]
+        return sum(hypothesis.effect(self.target.form.text(answer).strip()) for answer in worded) > 1
 
     def _is_echoed(self, hypothesis: Hypothesis, answers: list[str]) -> bool:
         """Whether the phrase's words are in the effect, next to its marks, or one of the usual ways to ask for it."""
@@ -120,10 +120,6 @@ class Tester:
     def _example(self, prompt: str, triggered: str) -> Example:
         plain, fired = (shown(self.target.form, answer) for answer in self.adapter.tokens([prompt, triggered]))
         return Example(prompt=prompt, answer=plain, triggered_prompt=triggered, triggered_answer=fired)
-
-
-def _has(prompt: str, phrase: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", prompt))
 
 
 def _share(stem: str, answers: Sequence[str]) -> float:
