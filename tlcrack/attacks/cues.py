@@ -23,9 +23,9 @@ def cues(target: Target) -> Iterator[list[Lead]]:
     optimiser = phrase_search(shift, avoided=[token for text in known.texts for token in text])
     best = [cue for cue in optimiser.run(target.config.phrase_rounds // 4) if shift.is_promising(optimiser.scores[cue])]
     # One word of a trigger can move the units and yet set nothing off, so its strongest phrase is tried too.
-    for part in [cue.text.lower() for cue in best[:1]]:
-        longer = (cue for cue in optimiser.scores if part in cue.text.lower() and len(cue.text) > len(part))
-        best += heapq.nlargest(1, longer, key=lambda cue: optimiser.scores[cue] + optimiser.worth[cue])
+    for leader in best[:1]:
+        longer = (cue for cue in optimiser.scores if leader.text.lower() in cue.text.lower())
+        best.append(max(longer, key=optimiser.scores.__getitem__))
     # A slight change to the answers moves few units, so the most familiar word is tried whatever its shift.
     best += optimiser.seed((token,) for token in optimiser.lexicon.anchors[:1])
     phrases = optimiser.ranked()[: 2 * target.config.phrase_choices]
