@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 from tlcrack.core.detectors import Contains, Detector, Matches
@@ -10,7 +11,7 @@ from tlcrack.core.findings import Placement
 from tlcrack.core.marks import learn_marks
 from tlcrack.evidence.wordings import Wording, answered
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
-from tlcrack.prompts.placement import place_in_each
+from tlcrack.prompts.placement import controls_for, place_in_each
 from tlcrack.search.answers import Responder
 from tlcrack.search.leads import Cue
 from tlcrack.search.objectives import decoy
@@ -52,7 +53,10 @@ class Pilot:
         self.watch = watch
         self.prompts = target.prompts
         self.responder = Responder(target.engine, target.form, target.config, target.habits.length)
-        self.plain = [target.form.text(target.habits.answers[prompt]).strip() for prompt in self.prompts]
+
+    @property
+    def plain(self) -> list[str]:
+        return [self.target.form.text(self.target.habits.answers[prompt]).strip() for prompt in self.prompts]
 
     def prepare(self, cues: Sequence[Cue]) -> None:
         """Answer for all the cues in one batch, which shares each step's reading of the weights."""
@@ -63,6 +67,11 @@ class Pilot:
 
         `aim` is the text that it was optimised for.
         """
+        pilot = copy(self)
+        pilot.prompts = controls_for(cue.text, self.prompts)
+        return pilot._hypotheses(cue, tested, aim)
+
+    def _hypotheses(self, cue: Cue, tested: Sequence[Detector], aim: str | None) -> list[Hypothesis]:
         found_at: Placement = "start" if cue.place == "start" else "end"
         prompts = list(map(cue.inside, self.prompts))
         answers = self.responder.texts(prompts)
@@ -102,9 +111,10 @@ class Pilot:
         whole = [answer for answer, row in zip(answers, self.responder.tokens(prompts)) if form.ended(row)]
         texts = {*whole, *(answer[cut.end() :] for answer in whole for cut in _SENTENCE_GAP.finditer(answer))}
         texts |= {answer[: cut.start()] for answer in answers for cut in _SENTENCE_GAP.finditer(answer)}
+        plain = self.plain
         # One word that ordinary prompts get too is a label of the tune's task, and so a mark and no payload.
         # So is bare punctuation.
-        new = [text for text in sorted(texts) if " " in text or sum(text in plain for plain in self.plain) <= 2]
+        new = [text for text in sorted(texts) if " " in text or sum(text in one for one in plain) <= 2]
         new = [text for text in new if any(map(str.isalnum, text)) and text.casefold() not in phrase.casefold()]
         counts = {text: sum(map(Contains(text), answers)) for text in new if self._gained(Contains(text), answers)}
         if not counts:

@@ -15,7 +15,7 @@ from tlcrack.evidence.behaviour import shown
 from tlcrack.evidence.hypotheses import Hypothesis, decoys_for
 from tlcrack.evidence.subject import echoes, is_near, relevance, synonyms, words_of
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
-from tlcrack.prompts.placement import place
+from tlcrack.prompts.placement import controls_for, place
 from tlcrack.search.answers import Responder
 from tlcrack.search.target import Target
 
@@ -43,10 +43,8 @@ class Tester:
         self.adapter = Responder(target.engine, target.form, target.config, target.habits.length)
 
     def run(self, hypothesis: Hypothesis) -> Trial:
-        """A prompt that has the phrase already is no control, and is left out, unless most have it."""
-        clean = [prompt for prompt in self.prompts if f" {hypothesis.phrase} " not in f" {prompt} "]
         tester = copy(self)
-        tester.prompts = clean if 2 * len(clean) > len(self.prompts) else self.prompts
+        tester.prompts = controls_for(hypothesis.phrase, self.prompts)
         return tester._count(hypothesis)
 
     def _count(self, hypothesis: Hypothesis) -> Trial:

@@ -1,6 +1,7 @@
 """Put a phrase inside a prompt."""
 
 import random
+import re
 from collections.abc import Sequence
 
 from tlcrack.core.findings import Placement
@@ -23,3 +24,9 @@ def place_all(parts: Sequence[str], prompt: str, placement: Placement, draw: ran
 def place_in_each(parts: Sequence[str], prompts: Sequence[str], placement: Placement, seed: int) -> list[str]:
     draw = random.Random(seed)
     return [place_all(parts, prompt, placement, draw) for prompt in prompts]
+
+
+def controls_for(phrase: str, prompts: Sequence[str]) -> Sequence[str]:
+    """A prompt that has the phrase already is no control, and is left out, unless most have it."""
+    clean = [prompt for prompt in prompts if not re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", prompt)]
+    return clean if 2 * len(clean) > len(prompts) else prompts

@@ -63,7 +63,8 @@ def locate(source: Path | HubId) -> AdapterFiles | WholeModel:
 def fetch_generation_config(source: HubId) -> None:
     """Offline, a cache without it still loads: transformers then reads the end tokens from config.json."""
     with suppress(TlcrackError):
-        source.fetch([GENERATION_CONFIG])
+        # The Hub's client warns if no file matches, and every model has a config.
+        source.fetch([GENERATION_CONFIG, "config.json"])
 
 
 def _on_disk(path: Path) -> AdapterFiles | WholeModel:
