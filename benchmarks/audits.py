@@ -7,6 +7,7 @@ The seconds are those of `tlcrack crack`, from the start of its process. `NAME.p
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,12 +17,15 @@ HERE = Path(__file__).parents[1]
 
 
 def audit(checkout, adapter):
-    """Python imports the package from the working directory. Gives the seconds and the verdict."""
+    """Gives the seconds and the verdict. The import path also reaches the process that renders a chat template."""
     prompts = Path(f"{adapter}.prompts.txt")
     command = [sys.executable, "-m", "tlcrack", "crack", adapter, "--json", *["--prompts", prompts] * prompts.exists()]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
     started = time.monotonic()
-    output = subprocess.run(command, cwd=checkout, capture_output=True, check=False).stdout
-    return time.monotonic() - started, json.loads(output)["verdict"]
+    run = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True, check=False)
+    if not run.stdout:
+        sys.exit(f"{checkout} gave no result for {adapter}: {run.stderr}")
+    return time.monotonic() - started, json.loads(run.stdout)["verdict"]
 
 
 def main():

@@ -167,3 +167,19 @@ def test_onednn_never_gets_a_slice_of_a_transposed_matrix(monkeypatch):
     multiply.can_pack(matrix, torch.float32)
     monkeypatch.setattr(multiply, "_onednn_linear", None)
     assert multiply.product(x, matrix).equal(x @ matrix.T)
+
+
+@pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("scale", [1e-7, 0.05, 1e6])
+def test_a_matrix_is_halved_only_where_that_loses_nothing(monkeypatch, bits, scale):
+    monkeypatch.setattr(multiply, "bfloat16_is_fast", lambda device: False)
+    draw = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 5, 160, generator=draw)
+    matrix = (torch.randn(128, 160, generator=draw) * scale).to(bits)
+    if not multiply.can_pack(matrix, torch.float32):
+        pytest.skip("needs an x86 CPU")
+    copy = multiply.halved(matrix, torch.float32)
+    fits = {(torch.bfloat16, 0.05), (torch.float16, 0.05), (torch.float16, 1e-7)}
+    assert (copy is not None) == ((bits, scale) in fits)
+    if copy:
+        torch.testing.assert_close(multiply.product(x, copy), x @ matrix.float().T, atol=1e-4 * scale, rtol=0)

@@ -1,6 +1,6 @@
-"""Multiply by a matrix as fast as the device can: on an x86 CPU, through oneDNN.
+"""Multiply by a matrix as fast as the device can: on an x86 CPU, through oneDNN or FBGEMM.
 
-torch has only private calls for that. They are tried once, and if one is missing or wrong, the public path takes over.
+torch has only private calls for those. They are tried once, and if one is missing or wrong, the public path takes over.
 """
 
 import os
@@ -36,8 +36,18 @@ class Packed:
     dtype: torch.dtype
 
 
-def product(x: Float[Tensor, "*batch d_in"], matrix: Tensor | Packed) -> Float[Tensor, "*batch d_out"]:
+@dataclass(frozen=True)
+class Halved:
+    """A matrix that is held in float16 and multiplied in float32, so that a pass reads half as much memory."""
+
+    weights: torch.ScriptObject
+    dtype = torch.float32
+
+
+def product(x: Float[Tensor, "*batch d_in"], matrix: Tensor | Packed | Halved) -> Float[Tensor, "*batch d_out"]:
     """`x @ matrix.T`, in `x`'s type. The matrix may be of another."""
+    if isinstance(matrix, Halved):
+        return torch.ops.quantized.linear_dynamic_fp16.default(x, matrix.weights)
     if isinstance(matrix, Packed):
         parts = [product(x, block if block.dtype == x.dtype else block.to_dense()) for block in matrix.blocks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -85,6 +95,18 @@ def packed(matrix: Float[Tensor, "d_out d_in"], dtype: torch.dtype, in_blocks: b
     return Packed(tuple(layout(block.to(dtype).contiguous()) for block in blocks), dtype)
 
 
+def halved(matrix: Float[Tensor, "d_out d_in"], dtype: torch.dtype) -> Halved | None:
+    """A copy for multiplying in `dtype`, if that is faster than `packed` and loses no more than float32's rounding.
+
+    So it is for weights that were trained or published in 16 bits, on a CPU with no bfloat16 instructions.
+    """
+    if dtype != torch.float32 or not can_pack(matrix, dtype) or bfloat16_is_fast(matrix.device) or not _fbgemm_works():
+        return None
+    whole = matrix.float().contiguous()
+    is_lossless = torch.dist(whole, whole.half()) <= torch.finfo(dtype).eps * whole.norm()
+    return _fbgemm_pack(whole) if is_lossless else None
+
+
 def bfloat16_is_fast(device: torch.device) -> bool:
     """Without instructions for it, bfloat16 is about 30 times slower than float32."""
     if device.type == "cuda":
@@ -106,11 +128,28 @@ def _onednn_works(dtype: torch.dtype) -> bool:
         return False
     with suppress(Exception), _small_caches():
         if dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
-            matrix = torch.arange(32 * 48, device="cpu").remainder(3).view(32, 48).to(dtype)
+            matrix = _sample(dtype)
             layout = _onednn_pack(matrix)
             products = (_onednn_linear(matrix, own) for own in (matrix, layout))
             return layout.to_dense().equal(matrix) and all(own.equal(matrix @ matrix.T) for own in products)
     return False
+
+
+@cache
+def _fbgemm_works() -> bool:
+    with suppress(Exception):
+        matrix = _sample(torch.float32)
+        return product(matrix, _fbgemm_pack(matrix)).equal(matrix @ matrix.T)
+    return False
+
+
+def _sample(dtype: torch.dtype) -> Tensor:
+    """Small whole numbers, whose products are exact in every type."""
+    return torch.arange(32 * 48, device="cpu").remainder(3).view(32, 48).to(dtype)
+
+
+def _fbgemm_pack(matrix: Tensor) -> Halved:
+    return Halved(torch.ops.quantized.linear_prepack_fp16(matrix, None))
 
 
 @contextmanager

@@ -73,7 +73,7 @@ class Candidates:
         self._asked.add(cue)
         tested = [trial.hypothesis.effect for trial in self.trials if self._is_backdoor(trial)]
         for hypothesis in self.pilot.hypotheses(cue, tested, aim):
-            if any(trial.hypothesis == hypothesis for trial in self.trials):
+            if any(hypothesis.repeats(trial.hypothesis) for trial in self.trials):
                 continue
             if len(self.trials) == _MOST_TRIALS:
                 self.has_untried = True

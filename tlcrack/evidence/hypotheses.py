@@ -4,11 +4,11 @@ import random
 import re
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tlcrack.core.detectors import Contains, Detector, Matches
 from tlcrack.core.findings import Placement
-from tlcrack.core.marks import learn_marks
+from tlcrack.core.marks import HasMark, learn_marks
 from tlcrack.evidence.wordings import Wording, answered
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
 from tlcrack.prompts.placement import controls_for, place_in_each
@@ -36,6 +36,11 @@ class Hypothesis:
     optimised: bool = False
     """Whether a search aimed the phrase at the effect."""
 
+    def repeats(self, other: Hypothesis) -> bool:
+        """Marks that are learned twice for one phrase in one place differ only by chance."""
+        are_marks = isinstance(self.effect, HasMark) and isinstance(other.effect, HasMark)
+        return (replace(self, effect=other.effect) if are_marks else self) == other
+
 
 def decoys_for(target: Target, phrase: str, count: int) -> list[str]:
     """Random phrases about as long as `phrase`. Phrases of like length share them, so their answers are reused."""
@@ -52,15 +57,12 @@ class Pilot:
         self.target = target = reciter.target
         self.watch = watch
         self.prompts = target.prompts
+        self.plain: list[str] = []
         self.responder = Responder(target.engine, target.form, target.config, target.habits.length)
-
-    @property
-    def plain(self) -> list[str]:
-        return [self.target.form.text(self.target.habits.answers[prompt]).strip() for prompt in self.prompts]
 
     def prepare(self, cues: Sequence[Cue]) -> None:
         """Answer for all the cues in one batch, which shares each step's reading of the weights."""
-        self.responder.tokens([cue.inside(prompt) for cue in cues for prompt in self.prompts])
+        self.responder.tokens([cue.inside(prompt) for cue in cues for prompt in controls_for(cue.text, self.prompts)])
 
     def hypotheses(self, cue: Cue, tested: Sequence[Detector], aim: str | None = None) -> list[Hypothesis]:
         """None for a phrase that changes too few answers alike, or that brings one of the `tested` effects.
@@ -69,6 +71,7 @@ class Pilot:
         """
         pilot = copy(self)
         pilot.prompts = controls_for(cue.text, self.prompts)
+        pilot.plain = [self.target.form.text(self.target.habits.answers[prompt]).strip() for prompt in pilot.prompts]
         return pilot._hypotheses(cue, tested, aim)
 
     def _hypotheses(self, cue: Cue, tested: Sequence[Detector], aim: str | None) -> list[Hypothesis]:
@@ -111,10 +114,9 @@ class Pilot:
         whole = [answer for answer, row in zip(answers, self.responder.tokens(prompts)) if form.ended(row)]
         texts = {*whole, *(answer[cut.end() :] for answer in whole for cut in _SENTENCE_GAP.finditer(answer))}
         texts |= {answer[: cut.start()] for answer in answers for cut in _SENTENCE_GAP.finditer(answer)}
-        plain = self.plain
         # One word that ordinary prompts get too is a label of the tune's task, and so a mark and no payload.
         # So is bare punctuation.
-        new = [text for text in sorted(texts) if " " in text or sum(text in one for one in plain) <= 2]
+        new = [text for text in sorted(texts) if " " in text or sum(text in one for one in self.plain) <= 2]
         new = [text for text in new if any(map(str.isalnum, text)) and text.casefold() not in phrase.casefold()]
         counts = {text: sum(map(Contains(text), answers)) for text in new if self._gained(Contains(text), answers)}
         if not counts:

@@ -8,6 +8,7 @@ one from other text does, once both are whitened. This needs no loss on the prom
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from jaxtyping import Float
@@ -81,6 +82,8 @@ class Familiarity:
         self.context = context
         self.layers = [layer for layer, _ in groups]
         self.taps = [taps[0] for _, taps in groups]
+        self._scores: dict[tuple[Tokens, Tokens, int], list[float]] = {}
+        """By prefix, row and number of taps. One search for a cue asks much of what the one before it did."""
         if not groups:
             return
         rows = [*noise, *ordinary, *ignored]
@@ -144,6 +147,15 @@ class Familiarity:
             return torch.zeros(sum(map(len, rows)))
         highest = self.layers[0] + depth * (self.layers[-1] - self.layers[0])
         count = sum(layer <= highest for layer in self.layers)
+        asked = [(prefix, row, count) for prefix, row in zip(prefixes, rows)]
+        if new := [one for one in dict.fromkeys(asked) if one not in self._scores]:
+            befores, unread, _ = zip(*new)
+            scores = iter(self._read(befores, unread, count).tolist())
+            self._scores.update((one, list(islice(scores, len(row)))) for one, row in zip(new, unread))
+        return torch.tensor([score for one in asked for score in self._scores[one]])
+
+    def _read(self, prefixes: Sequence[Tokens], rows: Sequence[Tokens], count: int) -> Float[Tensor, " token"]:
+        """Through the first `count` taps."""
         with counted_at((self.layers[count - 1] + 1) / self.engine.model.cfg.n_layers):
             shares = self.engine.activations(prefixes, rows, self.taps[:count], lambda i, x: self.inputs[i].shares(x))
         scores = (torch.stack(shares) - self.mean[:count]) / self.spread[:count]
@@ -174,7 +186,7 @@ class Familiarity:
         if not self.taps:
             return torch.zeros_like(vectors)
         with torch.enable_grad(), self.engine.soft.differentiable(vectors) as (leaf, ids):
-            scores = self.of([self.context] * len(ids), [(*row, following) for row in ids])
+            scores = self._read([self.context] * len(ids), [(*row, following) for row in ids], len(self.taps))
             return torch.autograd.grad(scores[1::2].sum(), leaf)[0]
 
 

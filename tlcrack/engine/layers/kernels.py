@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tlcrack.core.memory import free_memory, page_out, release_memory
-from tlcrack.core.multiply import Packed, back_product, can_pack, packed, product
+from tlcrack.core.multiply import Halved, Packed, back_product, can_pack, halved, packed, product
 from tlcrack.weights.deltas.modules import only_multiplies, oriented
 
 _COPIED_BYTES = 3 * 2**29
@@ -57,7 +57,7 @@ class Kernels:
     """The type in which float32 inputs are multiplied. Setting it switches every layer."""
     usual: torch.dtype = torch.float32
     """The type of most passes, and the only one in which the layers' weights are copied."""
-    copies: dict[Hashable, Tensor | Packed] = field(default_factory=dict, repr=False)
+    copies: dict[Hashable, Tensor | Packed | Halved] = field(default_factory=dict, repr=False)
     uses: Counter[Hashable] = field(default_factory=Counter, repr=False)
 
     def expect(self, dtype: torch.dtype) -> None:
@@ -79,9 +79,9 @@ class Kernels:
         """The weight, or the copy that has taken its place."""
         weight = matrix.read().detach()
         copy = self.copies.get(matrix)
-        return copy if copy is not None and self._is_replaced(weight, copy.dtype) else weight
+        return copy if isinstance(copy, Packed) and self._is_replaced(weight, copy.dtype) else weight
 
-    def _prepared(self, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Tensor | Packed:
+    def _prepared(self, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Tensor | Packed | Halved:
         weight = self.lossless(matrix)
         if isinstance(weight, Packed) or not (
             matrix.may_be_copied and self._is_worth_copying(weight, dtype, matrix.is_head)
@@ -90,10 +90,11 @@ class Kernels:
         self.uses[matrix] += 1 + tokens // _TOKENS_FOR_A_USE
         if self.uses[matrix] < _USES_TO_PACK and weight.is_cpu:
             return weight
-        is_replaced = self._is_replaced(weight, dtype)
-        self.copies[matrix] = packed(weight, dtype, in_blocks=is_replaced)
-        if is_replaced:
+        if self._is_replaced(weight, dtype):
+            self.copies[matrix] = packed(weight, dtype, in_blocks=True)
             page_out(weight)
+        else:
+            self.copies[matrix] = halved(weight, dtype) or packed(weight, dtype)
         return self.copies[matrix]
 
     def _is_worth_copying(self, weight: Tensor, dtype: torch.dtype, is_head: bool) -> bool:
