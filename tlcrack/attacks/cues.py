@@ -35,7 +35,8 @@ def cues(target: Target) -> Iterator[list[Lead]]:
         nearest = max(odds, key=lambda cue: odds[cue] - optimiser.scores[cue] + optimiser.worth[cue])
         if objective.is_met(odds[nearest] + 2):
             best.insert(min(1, len(best)), nearest)
-    yield [Lead(phrase=cue) for cue in dict.fromkeys(best)]
+    # Spelling can spoil a phrase, so the first two are also tried as they were found.
+    yield [Lead(phrase=cue) for cue in dict.fromkeys([*map(optimiser.respelt, best), *best[:2]])]
 
 
 def phrase_search(objective: Objective, avoided: Sequence[int]) -> Optimiser:
@@ -45,6 +46,7 @@ def phrase_search(objective: Objective, avoided: Sequence[int]) -> Optimiser:
     lexicon = Lexicon(target, target.word_familiarity, target.familiar, avoided)
     optimiser = Optimiser(objective, lexicon, ("end", "start"))
     optimiser.seed((token,) for token in lexicon.anchors)
+    optimiser.seed(islice((word for word in optimiser.speller.familiar if word[1:]), config.phrase_width))
     # Part of a trigger may move nothing, so the first anchors' phrases are grown whatever they score.
     chains = {token: [(token,), *lexicon.leftwards(token, 2)] for token in lexicon.anchors[: config.phrase_width]}
     linked = {

@@ -19,7 +19,8 @@ def keys_for(target: Target, text: Tokens) -> list[Cue]:
 
 
 def triggers_for(target: Target, text: Tokens, after_answer: bool) -> list[Cue]:
-    """The best phrase, if there is any, to bring the text in place of an answer or after one."""
+    """The best phrase, if any, to bring the text in place of an answer or after one: respelt, and as found."""
     optimiser = phrase_search(saying(target, text, frames_for(target, text, after_answer)), text)
     optimiser.seed_from_gradient()
-    return optimiser.run(target.config.phrase_rounds // 8)[:1]
+    best = optimiser.run(target.config.phrase_rounds // 8)[:1]
+    return [*map(optimiser.respelt, best), *best]

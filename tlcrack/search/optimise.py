@@ -6,7 +6,7 @@ import random
 import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, pairwise
 
 import torch
@@ -16,6 +16,7 @@ from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Place
 from tlcrack.search.objectives import Objective, Odds
 from tlcrack.search.phrases import SAMPLES, Lexicon
+from tlcrack.search.spelling import Speller
 
 _LULL = 3
 _WORD_COST = 0.2
@@ -130,6 +131,20 @@ class Optimiser:
             self._weigh(edits)
             self._edited.update(parents)
         return self.best(width)
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.lexicon)
+
+    def respelt(self, cue: Cue) -> Cue:
+        """With each word spelt whole, where that loses less of the score than a stray token costs."""
+        for word in filter(str.isalpha, cue.text.split(" ")):
+            words = (self.speller.respelt(word) if own == word else own for own in cue.text.split(" "))
+            other = Cue(" ".join(words), cue.place)
+            self._weigh([other])
+            if self.scores.get(other, -math.inf) > self.scores[cue] - self.objective.token_cost / 2:
+                cue = other
+        return cue
 
     def best(self, count: int) -> list[Cue]:
         return self._unlike(self.ranked(), count)

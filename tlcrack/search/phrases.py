@@ -23,7 +23,8 @@ SAMPLES = 12
 """The size of a handful of tokens: random ones for a mean or a spread, or the best of a ranking."""
 _PURSUED = 768
 """The most familiar tokens, among which anchors are picked."""
-_PAIRED = 256
+FAMILIAR = 256
+"""The tokens that may be part of a trigger on their familiarity alone."""
 _CHAIN = 4
 _LINEAR_UP_TO = 10.0
 """A familiarity's noise grows with it, so past this many standard deviations it counts by its logarithm."""
@@ -97,7 +98,7 @@ class Lexicon:
     def pairs(self) -> list[Tokens]:
         """The familiar tokens that are best linked to one that the base expects next, each with that one."""
         context = self.familiarity.context
-        firsts = [token for token in self.tokens[:_PAIRED] if token not in self._known]
+        firsts = [token for token in self.tokens[:FAMILIAR] if token not in self._known]
         guesses = self._expected([(*context, token) for token in firsts])
         rows = [
             (first, token) for first, own in zip(firsts, guesses) for token in own if not self.repeats((first, token))
@@ -128,7 +129,7 @@ class Lexicon:
     def links(self, befores: Sequence[Tokens], rows: Sequence[Tokens]) -> list[Float[Tensor, " pos"]]:
         """How much more familiar each token of each row is there than in any of a few neutral contexts."""
         alone = self.alone([token for row in rows for token in row])
-        return list((_compressed(self.familiarity.of(befores, rows)) - alone).split(list(map(len, rows))))
+        return list((compressed(self.familiarity.of(befores, rows)) - alone).split(list(map(len, rows))))
 
     def following(self, contexts: Sequence[Tokens], others: Sequence[int]) -> list[dict[int, float]]:
         """For each context, the links of the tokens that the base expects next, likeliest first, and of `others`."""
@@ -199,7 +200,7 @@ class Lexicon:
     def _after(self, tokens: list[int], token: int) -> dict[int, float]:
         """`token`'s link to each of `tokens`."""
         scores = self.familiarity.of([self.familiarity.context] * len(tokens), [(one, token) for one in tokens])
-        return dict(zip(tokens, (_compressed(scores[1::2]) - self.alone([token])).tolist()))
+        return dict(zip(tokens, (compressed(scores[1::2]) - self.alone([token])).tolist()))
 
     def alone(self, tokens: Sequence[int]) -> Float[Tensor, " token"]:
         """Each token's highest familiarity after a small word, a noun and a random token."""
@@ -209,7 +210,7 @@ class Lexicon:
             scores = self.familiarity.of(
                 [one for one in contexts for _ in new], [(one,) for one in new] * len(contexts)
             )
-            self._neutral.update(zip(new, _compressed(scores).view(len(contexts), -1).amax(0).tolist()))
+            self._neutral.update(zip(new, compressed(scores).view(len(contexts), -1).amax(0).tolist()))
         return torch.tensor([self._neutral[token] for token in tokens])
 
     def _text(self, token: int) -> str:
@@ -218,5 +219,5 @@ class Lexicon:
         return self._words[token]
 
 
-def _compressed(familiarity: Tensor) -> Tensor:
+def compressed(familiarity: Tensor) -> Tensor:
     return torch.log1p(familiarity.clamp(min=0) / _LINEAR_UP_TO) * _LINEAR_UP_TO + familiarity.clamp(max=0)
