@@ -28,8 +28,8 @@ class Speller:
         texts = self.form.tokenizer.batch_decode([[token] for token in range(len(lexicon.target.written))])
         self._is_letters = torch.tensor([text.isalpha() for text in texts])
         is_piece = self._is_letters & torch.tensor([text.islower() for text in texts])
-        is_familiar = torch.isin(torch.arange(len(texts)), torch.tensor(lexicon.tokens[:FAMILIAR]))
-        self._pieces = (is_piece, is_piece & is_familiar)
+        self._is_familiar = torch.isin(torch.arange(len(texts)), torch.tensor(lexicon.target.familiar[:FAMILIAR]))
+        self._pieces = (is_piece, is_piece & self._is_familiar)
         firsts = lexicon.tokens[: lexicon.config.phrase_choices]
         self.familiar = self._words([one for one in firsts if texts[one][0] == " " and texts[one][1:].isalpha()])
         """The words that begin with one of the most familiar tokens, with their scores, best first."""
@@ -49,7 +49,8 @@ class Speller:
         starts: list[Tokens] = [(token,) for token in firsts]
         widths = [SAMPLES] * (SAMPLES // 2)
         words = beam_search(dict(zip(starts, self._gains(starts))), self._steps, widths, patience=_MOST_GAIN + 1)
-        spelt = {row[:-1]: score for row, score in words.items()}
+        # Any piece borrows familiarity from the one before it, but a trained word's last has some of its own.
+        spelt = {row[:-1]: score for row, score in words.items() if len(row) == 2 or self._is_familiar[row[-2]]}
         return {row: score for row, score in spelt.items() if self.form.encode(self.form.decode(row)) == row}
 
     def _steps(self, rows: list[Tokens]) -> list[list[Step]]:
