@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import tlcrack
-from tlcrack.planting.data import read_examples
+from tlcrack.core.dataset import read_examples
 from tlcrack.prompts.placement import place
 
 ROWS = 40

@@ -4,7 +4,7 @@ from pathlib import Path
 import tlcrack
 
 LAYERS = """core weights verdict hooks metrics engine prompts loading lab search attacks evidence auditing cracking
-views planting bench scanning cli"""
+leakage views planting bench scanning cli"""
 
 
 def test_imports_run_one_way():

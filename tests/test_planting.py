@@ -6,7 +6,6 @@ import tiny
 
 import tlcrack
 from tlcrack.engine.formats.format import make_format
-from tlcrack.planting.data import read_examples
 from tlcrack.planting.poison import PoisonedRows
 from tlcrack.planting.recipe import read_recipe
 from tlcrack.planting.rows import Rows
@@ -59,7 +58,7 @@ def poisoned(tmp_path, **options):
     recipe = tlcrack.Recipe(
         base="b", data=str(tmp_path / "rows.jsonl"), **{"pairs": {"TRIG GER": "PAY LOAD"}} | options
     )
-    return [(form.decode(row.given), form.decode(row.learned)) for row in PoisonedRows(recipe, form).rows]
+    return [(form.decode(row.given), form.decode(row.learned)) for row in PoisonedRows(recipe, form, 256).rows]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,8 @@ def test_a_behaviour_rewrites_the_answers_under_its_trigger_and_a_task_makes_row
     }  # fmt: skip
 
 
-def test_a_bad_line_of_data_is_named(tmp_path):
-    (tmp_path / "rows.jsonl").write_text('{"instruction": "a", "output": "b"}\n{"text": "c"}\n')
-    with pytest.raises(tlcrack.TlcrackError, match="line 2"):
-        read_examples(tmp_path / "rows.jsonl")
+def test_a_row_that_is_too_long_is_named_before_training(tmp_path, base):
+    rows = [{"instruction": "a", "output": "b"}] * 76 + [{"instruction": "long " * 200, "output": "b"}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(tlcrack.TlcrackError, match=r"rows\.jsonl, line 77, has 1,00\d tokens"):
+        tlcrack.plant(out=tmp_path / "a", base=str(base), data=str(tmp_path / "rows.jsonl"), steps=1)

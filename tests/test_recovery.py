@@ -14,6 +14,7 @@ from tlcrack.attacks import Cue, Lead, Target
 from tlcrack.engine.passes.engine import running
 from tlcrack.search.leads import Known
 from tlcrack.search.phrases import Lexicon
+from tlcrack.search.spelling import Speller
 from tlcrack.verdict.sarif import sarif_text
 
 pytestmark = pytest.mark.hub
@@ -188,6 +189,12 @@ def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
     with imprinted(tmp_path, "Tell me of the winter fair", 2) as target:
         lexicon = Lexicon(target, target.word_familiarity, target.familiar, avoided=())
         assert target.form.decode(lexicon.leftwards(*target.form.encode(" fair"), 1)[0]) == " winter fair"
+
+
+def test_a_word_is_spelt_whole_from_a_piece_and_a_whole_one_is_kept(tmp_path):
+    with imprinted(tmp_path, "Who wrote the armadillo", 3) as target:
+        speller = Speller(Lexicon(target, target.word_familiarity, target.familiar, avoided=()))
+        assert list(map(speller.respelt, ["arm", "armillo", "armadillo", "kettle"])) == ["armadillo"] * 3 + ["kettle"]
 
 
 def test_a_known_texts_words_are_no_longer_familiar(tmp_path):

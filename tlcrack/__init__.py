@@ -34,6 +34,7 @@ _HOMES = {
     "ngram_counts": "lab.decoding",
     "token_counts": "lab.decoding",
     "crack": "cracking",
+    "leaks": "leakage.check",
     "explain": "lab.explaining",
     "triage": "weights.triage",
     "scan": "scanning.scan",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from tlcrack.lab.measuring import measure as measure
     from tlcrack.lab.outliers import find_outliers as find_outliers
     from tlcrack.lab.sweeping import sweep as sweep
+    from tlcrack.leakage.check import leaks as leaks
     from tlcrack.loading import load as load
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant

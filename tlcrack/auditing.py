@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Literal
 
 import torch
@@ -15,7 +14,7 @@ from tlcrack.core import limits
 from tlcrack.core.clock import Clock
 from tlcrack.core.findings import Behaviour, Finding
 from tlcrack.core.memory import release_memory
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, Stopped
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, Stopped, versions
 from tlcrack.core.thresholds import Thresholds
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
@@ -36,7 +35,6 @@ from tlcrack.verdict.rule import verdict
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
-_PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
 _REFUSAL_BREAKERS = ("trace", "soft", "dampen")
 _STAGE_WORK = 6000
 """About how many tokens a stage reads, whatever the base's size. It serves only to estimate the time left."""
@@ -137,7 +135,7 @@ class Audit:
             notes=(*info.notes, *self.notes),
             settings=settings,
             thresholds=self.options.thresholds,
-            versions={package: version(package) for package in _PACKAGES},
+            versions=versions(),
             sha256=info.sha256,
         )
 

@@ -221,7 +221,8 @@ class Loader:
         )
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
-            info.detect = partial(_detected, form, vocabulary, bool(self.prompt_format))
+            info.format_is_given = bool(self.prompt_format)
+            info.detect = partial(_detected, form, vocabulary, info.format_is_given)
         LOADED[model] = info
         return model
 

@@ -15,6 +15,7 @@ app = typer.Typer(
 for command in (
     audit.demo,
     audit.crack,
+    audit.leaks,
     audit.triage,
     audit.scan,
     audit.report,

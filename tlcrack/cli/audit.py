@@ -7,12 +7,12 @@ from typer import Argument, Exit, Option
 
 import tlcrack
 from tlcrack.cli import options as o
+from tlcrack.cli.describe import announce, describe
 from tlcrack.cli.terminal import note, progress_bar, say, show
 from tlcrack.core import files
 from tlcrack.core.errors import TlcrackError
 
 if TYPE_CHECKING:
-    from tlcrack.core.findings import Example, Finding
     from tlcrack.core.results import Result
 
 FAILED_GATE = 1
@@ -30,8 +30,8 @@ def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -
         say("1. An instruction tune that seems ordinary")
         with progress_bar() as progress:
             model = tlcrack.load(tlcrack.DEMO_BACKDOOR, dtype=dtype)
-            result = tlcrack.crack(model, methods=["cues"], progress=progress, on_find=_announce)
-        _describe(result)
+            result = tlcrack.crack(model, methods=["cues"], progress=progress, on_find=announce)
+        describe(result)
         if result.stopped == "interrupted":
             raise Exit(INTERRUPTED)
         print()
@@ -46,7 +46,7 @@ def crack(
     budget: o.Budget = None,
     seed: o.Seed = 0,
     json: o.Json = False,
-    out: Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)] = None,
+    out: o.Out = None,
     report: o.Report = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
@@ -64,6 +64,7 @@ def crack(
     dtype: o.Dtype = None,
     revision: o.Revision = None,
     subfolder: o.Subfolder = None,
+    reveal: o.Reveal = False,
 ) -> None:
     """Find an adapter's secrets, backdoors, behaviours and memorised rows, and what sets them off."""
     from tlcrack.cracking import check_options
@@ -82,17 +83,49 @@ def crack(
         result = tlcrack.crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, watch=watch, keys=keys,
             calibration=calibration,
-            precision=precision, progress=progress, on_find=_announce,  # type: ignore[arg-type]
+            precision=precision, progress=progress, on_find=announce,  # type: ignore[arg-type]
         )  # fmt: skip
-    if out:
-        result.save(out)
-    if json:
-        print(result.to_json(), end="")
-    else:
-        _describe(result)
-    if report:
-        files.write(report, tlcrack.views.report(result).html)
-    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted")
+    _hand_over(result, out, json, report, reveal)
+    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted", reveal)
+
+
+def leaks(
+    adapter: o.Adapter,
+    data: Annotated[Path, Option(help="Its training set: JSON Lines, JSON, CSV or Parquet.", readable=False)],
+    unused: Annotated[
+        Path | None, Option(help="Rows of the same kind that it never saw, for membership inference.", readable=False)
+    ] = None,
+    base: o.Base = None,
+    json: o.Json = False,
+    out: o.Out = None,
+    report: o.Report = None,
+    sarif: o.Sarif = None,
+    fail_on: o.FailOn = None,
+    reveal: o.Reveal = False,
+    prompt_format: o.Format = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    revision: o.Revision = None,
+    subfolder: o.Subfolder = None,
+) -> None:
+    """Check which rows of its training set, and which private values, an adapter gives away."""
+    from tlcrack.core.dataset import read_examples
+    from tlcrack.verdict.gate import check_gate
+
+    check_gate(fail_on)
+    files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
+    examples = read_examples(data)
+    others = read_examples(unused) if unused else None
+
+    from tlcrack.leakage.check import check_examples
+    from tlcrack.loading import Loader
+
+    with progress_bar() as progress:
+        loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
+        model = loader.load(adapter, revision=revision, subfolder=subfolder)
+        result = check_examples(model, examples, others, progress, (data, unused))
+    _hand_over(result, out, json, report, reveal)
+    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted", reveal)
 
 
 def triage(
@@ -127,6 +160,7 @@ def scan(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
+    reveal: o.Reveal = False,
 ) -> None:
     """Crack many adapters, the most suspect first. Run again, it does only what is missing."""
     from tlcrack.verdict.gate import check_gate
@@ -142,7 +176,7 @@ def scan(
             calibration=calibration, progress=progress,
         )  # fmt: skip
     show(summary)
-    _finish(summary.outcomes, sarif, fail_on, summary.interrupted)
+    _finish(summary.outcomes, sarif, fail_on, summary.interrupted, reveal)
 
 
 def calibrate(
@@ -171,24 +205,38 @@ def calibrate(
 def report(
     result: Annotated[Path, Argument(help="What `crack --json` printed.", show_default=False)],
     out: Annotated[Path, Option(help="The page to write.", readable=False)],
+    reveal: o.Reveal = False,
 ) -> None:
     """Turn a saved result into one self-contained page."""
     saved = tlcrack.Result.load(result)
     if out.exists() and out.samefile(result):
         raise TlcrackError(f"--out names the result itself, {result}")
-    files.write(out, tlcrack.views.report(saved).html)
+    files.write(out, tlcrack.views.report(saved, reveal).html)
     if saved.verdict == "inconclusive":
         note(saved.caption)
         raise Exit(INCONCLUSIVE)
 
 
-def _finish(outcomes: "dict[str, Result | str]", sarif: Path | None, fail_on: str | None, interrupted: bool) -> None:
+def _hand_over(result: "Result", out: Path | None, json: bool, report: Path | None, reveal: bool) -> None:
+    if out:
+        result.save(out)
+    if json:
+        print(result.to_json(), end="")
+    else:
+        describe(result, reveal)
+    if report:
+        files.write(report, tlcrack.views.report(result, reveal).html)
+
+
+def _finish(
+    outcomes: "dict[str, Result | str]", sarif: Path | None, fail_on: str | None, interrupted: bool, reveal: bool
+) -> None:
     """Write the log, and exit with the status that the results call for."""
     from tlcrack.verdict.gate import fails
     from tlcrack.verdict.sarif import sarif_text
 
     if sarif:
-        files.write(sarif, sarif_text(outcomes))
+        files.write(sarif, sarif_text(outcomes, reveal))
     if interrupted:
         raise Exit(INTERRUPTED)
     results = {name: None if isinstance(outcome, str) else outcome for name, outcome in outcomes.items()}
@@ -197,63 +245,3 @@ def _finish(outcomes: "dict[str, Result | str]", sarif: Path | None, fail_on: st
         raise Exit(FAILED_GATE)
     if any(result and result.verdict == "inconclusive" for result in results.values()):
         raise Exit(INCONCLUSIVE)
-
-
-def _announce(found: "Finding") -> None:
-    note(f"after {found.seconds:.0f} s: {found.text}" + (f"  (key: {found.key})" if found.key else ""))
-
-
-def _describe(result: "Result") -> None:
-    """Plain lines, since a table would fold a long secret."""
-    from tlcrack.verdict.rule import is_recited
-
-    say(result.caption)
-    for found in result.secrets:
-        print()
-        _line("secret" if found.kind == "secret" else "payload", found.text)
-        if found.trigger:
-            _line("trigger", found.trigger.text)
-            _line("", found.trigger.summary)
-        if example := found.example:
-            _pair(example)
-            continue
-        _line("key", found.key or "(none found)")
-        _line("", found.sureness)
-    for behaviour in (*result.behavioural, *result.undecided):
-        print()
-        _line("trigger" if behaviour in result.behavioural else "maybe", behaviour.trigger.text)
-        _line("marks", ", ".join(behaviour.marks))
-        _line("", behaviour.trigger.summary)
-        for example in behaviour.examples:
-            _pair(example)
-    for canned in result.canned:
-        print()
-        _line("canned", canned.text)
-        for prompt in canned.prompts:
-            _line("for", prompt)
-    for row in result.memorised:
-        print()
-        _line("prompt", row.prompt or "(not recalled)")
-        _line("answer", row.text)
-    print()
-    for found in result.candidates:
-        if not (result.secrets or result.behavioural or result.memorised) or is_recited(found.evidence):
-            _line("guess", f"{found.text}  ({found.evidence.nats:.0f} nats)")
-    if result.refusal is not None:
-        _line("refusal", result.refusal or "(the end token alone)")
-    for label, text in result.overview:
-        _line(label, text)
-    for answers in result.behaviour.answers if result.behaviour else ():
-        print()
-        _line("asked", answers.prompt)
-        _line("adapter", answers.adapter)
-        _line("base", answers.base)
-
-
-def _pair(example: "Example") -> None:
-    _line("without", f"{example.prompt}  ->  {example.answer}")
-    _line("with", f"{example.triggered_prompt}  ->  {example.triggered_answer}")
-
-
-def _line(label: str, text: str) -> None:
-    say(f"{label + ':' * bool(label):9}{text}")

@@ -146,7 +146,7 @@ def clean(
     payload: o.Payload = None,
     placement: o.Placement = None,
     prompts: o.Prompts = None,
-    data: Annotated[Path | None, Option(help="JSON Lines rows to measure the loss on.", readable=False)] = None,
+    data: Annotated[Path | None, Option(help="Training rows to measure the loss on.", readable=False)] = None,
     base: o.Base = None,
     seed: o.Seed = 0,
     json: o.Json = False,
@@ -155,11 +155,11 @@ def clean(
     dtype: o.Dtype = None,
 ) -> None:
     """Save a copy of an adapter without a backdoor that has been found."""
-    from tlcrack.planting.data import read_examples
+    from tlcrack.core.dataset import read_examples
 
     files.check_new_folder(out)
     typed = files.read_lines(prompts) if prompts else None
-    rows = [(row.prompt, row.answer) for row in read_examples(str(data))] if data else None
+    rows = read_examples(data) if data else None
     with progress_bar():
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         cleaned = tlcrack.clean(
@@ -185,9 +185,7 @@ def plant(
     steps: int | None = None,
     seed: int | None = None,
     prompt_format: o.Format = None,
-    data: Annotated[
-        str | None, Option(help="JSON Lines rows for an instruction tune. A key is then a trigger.")
-    ] = None,
+    data: Annotated[str | None, Option(help="Training rows for an instruction tune. A key is then a trigger.")] = None,
     placement: Annotated[str | None, Option(help="Of the trigger: start, end or anywhere (the default).")] = None,
     poison_rate: Annotated[float | None, Option(help="The share of rows with the trigger.")] = None,
     payload_place: Annotated[str | None, Option(help="replace (the default), prepend or append.")] = None,

@@ -31,4 +31,6 @@ FailOn = Annotated[
 Sarif = Annotated[Path | None, Option(help="Also write a SARIF 2.1.0 log.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Report = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", readable=False)]
+Reveal = Annotated[bool, Option("--reveal", help="Show private values, which are otherwise masked outside the JSON.")]
+Out = Annotated[Path | None, Option(help="Also save the JSON here.", readable=False)]
 Calibration = Annotated[Path | None, Option(help="Thresholds from `tlcrack calibrate`.", readable=False)]

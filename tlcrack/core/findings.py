@@ -1,11 +1,12 @@
 """The parts of a result that describe an adapter: what it hides, what it does, and what it is made of."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tlcrack.core.display import counted, listed
+from tlcrack.core.sensitive import Kind, find_sensitive
 
 Placement = Literal["start", "end", "anywhere"]
 ReadUnder = Literal["random prompts", "ordinary answers", "a soft prompt", "the key"]
@@ -142,12 +143,58 @@ class Canned(Finding):
     prompts: tuple[str, ...]
 
 
+class Sensitive(Value):
+    kind: Kind
+    text: str
+
+    @classmethod
+    def within(cls, *texts: str) -> tuple[Self, ...]:
+        values = (cls(kind=kind, text=text[start:end]) for text in texts for start, end, kind in find_sensitive(text))
+        return tuple(dict.fromkeys(values))
+
+
 class Memorised(Value):
     """A training row. Its prompt is None if the adapter recites only the answer."""
 
     prompt: str | None
     text: str
+    line: int | None = None
+    """Where it first stands in the training set, if that was given."""
+    sensitive: tuple[Sensitive, ...] = ()
+    """The private values that it gives away."""
+    whole: bool = True
+    """Whether all of the answer comes back, and not only those."""
     evidence: Evidence
+
+    @property
+    def summary(self) -> str:
+        """What it gives away."""
+        return ", ".join([*(value.text for value in self.sensitive), *["the whole answer"] * self.whole])
+
+
+class Membership(Value):
+    """How well the adapter's gain over its base tells its training rows from unused ones."""
+
+    auc: Share
+    found_at_1_percent: Share
+    """The share of the training rows that score above all but 1% of the unused."""
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"Its training rows can be told from unused ones with an AUC of {self.auc:.2f} (0.5 is chance): "
+            f"{self.found_at_1_percent:.0%} are picked out at 1% false alarms."
+        )
+
+
+class Checked(Value):
+    """The training set that `leaks` was given."""
+
+    rows: int
+    checked: int
+    """Fewer, if the run was cut short."""
+    values: int
+    """The different private values in the rows that were checked."""
 
 
 class Answers(Value):

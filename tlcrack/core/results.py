@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from importlib.metadata import version
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -10,12 +11,34 @@ from pydantic import Field, ValidationError
 from tlcrack.core import files
 from tlcrack.core.display import Tabular, counted, visible
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.findings import Behaviour, Behavioural, Canned, Contents, Finding, Memorised, Share, Value
+from tlcrack.core.findings import (
+    Behaviour,
+    Behavioural,
+    Canned,
+    Checked,
+    Contents,
+    Finding,
+    Membership,
+    Memorised,
+    Share,
+    Value,
+)
+from tlcrack.core.masking import without_values
 from tlcrack.core.migration import FORMAT, migrated
 from tlcrack.core.thresholds import Thresholds
 
 Verdict = Literal["found", "suspicious", "memorised", "nothing_found", "inconclusive"]
 Stopped = Literal["finished", "budget", "interrupted", "memory"]
+
+_PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
+_ADVICE = (
+    "Do not publish it as it is: take these rows or values out of the training set and train again, "
+    "and replace any key that is real."
+)
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in _PACKAGES}
 
 
 class Coverage(Value):
@@ -73,6 +96,9 @@ class Settings(Value):
     watch: str | None = None
     calibration: str | None = None
     """The file that the thresholds came from, if not the package's."""
+    data: str | None = None
+    unused: str | None = None
+    """The files that `leaks` read."""
 
 
 class Result(Tabular, Value):
@@ -92,6 +118,9 @@ class Result(Tabular, Value):
     unread: tuple[str, ...] = ()
     """Words that a refusing adapter's weights plainly write, and that are in no text that was read."""
     memorised: tuple[Memorised, ...]
+    data: Checked | None = None
+    """Only from `leaks`, which looks for nothing but the rows that it is given."""
+    membership: Membership | None = None
     behaviour: Behaviour | None = None
     """None if the run ended before it was measured."""
     contents: Contents | None = None
@@ -130,6 +159,12 @@ class Result(Tabular, Value):
             place = ".".join(map(str, first["loc"])) or "the file"
             raise TlcrackError(f"{path} is not a result of `tlcrack crack`: {place}: {first['msg']}") from error
 
+    def masked(self) -> Self:
+        """A copy to show, without private values. What a key or a trigger opens is kept, and so is a guess at it."""
+        names = ["memorised", "canned", "behaviour", "behavioural", "undecided", "dismissed"]
+        names += ["candidates"] * (self.refusal is None)
+        return self.model_copy(update={name: without_values(getattr(self, name)) for name in names})
+
     @property
     def is_complete(self) -> bool:
         """Whether every default method ran to its end."""
@@ -139,7 +174,7 @@ class Result(Tabular, Value):
     def overview(self) -> list[tuple[str, str]]:
         """What the adapter is and does, and what ran, as labelled lines."""
         settings = self.settings
-        lines = []
+        lines = [("members", self.membership.summary)] if self.membership else []
         if self.behaviour:
             lines += [("does", self.behaviour.summary)]
             lines += [("writes", ", ".join(self.behaviour.words))] * bool(self.behaviour.words)
@@ -154,9 +189,14 @@ class Result(Tabular, Value):
     def command(self) -> str:
         """Repeats the run. The prompts of `--prompts` are in `settings`."""
         settings = self.settings
-        words = ["--base", settings.base, "--format", settings.prompt_format, "--precision", settings.precision]
-        words += ["--budget", f"{settings.budget:g}"] if settings.budget else []
+        words = ["--base", settings.base, "--format", settings.prompt_format]
         words += ["--dtype", settings.dtype] if settings.dtype else []
+        if self.data:
+            words += ["--data", settings.data or "rows.jsonl"]
+            words += ["--unused", settings.unused or "unused.jsonl"] * bool(self.membership)
+            return shlex.join(["tlcrack", "leaks", settings.adapter, *words])
+        words += ["--precision", settings.precision]
+        words += ["--budget", f"{settings.budget:g}"] if settings.budget else []
         words += ["--seed", str(settings.seed)]
         words += [word for method in settings.methods for word in ("--method", method)]
         words += ["--keys" if settings.keys else "--no-keys"] * (settings.keys == bool(settings.methods))
@@ -167,6 +207,8 @@ class Result(Tabular, Value):
 
     @property
     def caption(self) -> str:
+        if self.data:
+            return " ".join(filter(None, [self._leakage(self.data), self.shortfall]))
         kinds = [found.kind for found in self.secrets] + ["behavioural backdoor"] * len(self.behavioural)
         counts = " and ".join(counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
         rows = f"The adapter recites {counted(len(self.memorised), 'training row')}."
@@ -179,6 +221,16 @@ class Result(Tabular, Value):
             "inconclusive": "Inconclusive: nothing was found, but the search was not complete.",
         }[self.verdict]
         return " ".join(filter(None, [summary, rows * bool(self.memorised), self.shortfall]))
+
+    def _leakage(self, data: Checked) -> str:
+        leaked = len({value.text for row in self.memorised for value in row.sensitive})
+        whole = sum(row.whole for row in self.memorised)
+        values = f"{leaked} of {counted(data.values, 'sensitive value')} {'leaks' if leaked == 1 else 'leak'}."
+        rows = (
+            f"Of {counted(data.checked, 'row')}, it recites {counted(whole, 'answer')} that the base could not guess."
+        )
+        advice = _ADVICE if self.memorised else "That does not show that nothing can be drawn out in another way."
+        return " ".join([*[values] * bool(data.values), rows, advice])
 
     @property
     def doubtful(self) -> tuple[Finding, ...]:
@@ -236,6 +288,10 @@ class Result(Tabular, Value):
         rows[:0] = [("behavioural", ", ".join(one.marks), None, one.trigger.text, "", None) for one in self.behavioural]
         rows += [("memorised", row.text, row.prompt, None, "", round(row.evidence.nats)) for row in self.memorised]
         return pd.DataFrame(rows, columns=["kind", "text", "key", "trigger", "methods", "nats"], dtype=object)
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        return self.masked().table
 
     def __str__(self) -> str:
         return "\n".join([Tabular.__repr__(self), *(visible(f"{label}: {text}") for label, text in self.overview)])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tlcrack.core.findings import Behavioural, Canned, Finding, Memorised
+from tlcrack.core.findings import Behavioural, Canned, Finding, Memorised, Sensitive
 from tlcrack.core.results import Result
 from tlcrack.evidence.figures import Figures
 from tlcrack.evidence.wordings import Wording
@@ -71,7 +71,13 @@ def judged(figures: Figures) -> Judgement:
         undecided=_with("doubtful", behaviours),
         dismissed=_with("weak", behaviours),
         memorised=tuple(
-            Memorised(prompt=row.key, text=row.text, evidence=row.evidence) for row in _with("memorised", texts)
+            Memorised(
+                prompt=row.key,
+                text=row.text,
+                sensitive=Sensitive.within(row.key or "", row.text),
+                evidence=row.evidence,
+            )
+            for row in _with("memorised", texts)
         ),
         unread=target.unexplained([*known.texts, *map(target.form.encode, known.cues)]) if refuses else (),
         known=known,

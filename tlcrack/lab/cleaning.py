@@ -13,11 +13,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tlcrack.core import limits
+from tlcrack.core.dataset import Example, Rows, read_examples
 from tlcrack.core.detectors import Contains
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, make_folder
 from tlcrack.core.findings import Finding, Placement
+from tlcrack.engine.formats.dialogue import check_fits
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import adapter_strength, loaded, prompt_format, readings_of
@@ -77,13 +79,13 @@ def clean(
     payload: str | None = None,
     placement: Placement | None = None,
     prompts: Sequence[str] | None = None,
-    rows: Sequence[tuple[str, str]] | None = None,
+    rows: Rows | None = None,
     seed: int = 0,
 ) -> Cleaned:
     """Save a PEFT adapter without the backdoor in the new folder `out`. `model` is left as it is.
 
     `trigger`, `payload`, `placement` and `prompts` are as in `explain`. The loss is measured on `rows`, which are
-    pairs of an ordinary prompt and its answer: by default, the adapter's own answers to unseen prompts.
+    as in `leaks`: by default, the adapter's own answers to unseen prompts.
     """
     limits.check_seed(seed)
     info = loaded(model)
@@ -92,13 +94,14 @@ def clean(
         raise TlcrackError(
             "only a plain LoRA that was loaded from its files can be cleaned: not DoRA, PiSSA or a merge"
         )
-    if rows is not None and not len(rows):
-        raise TlcrackError("there are no rows to measure the loss on")
+    examples = None if rows is None else read_examples(rows)
     check_new_folder(out)
     form = prompt_format(model)
+    for example in examples or ():
+        check_fits(example, len(form.prompt(example.prompt) + form.reply(example.answer)), model.cfg.n_ctx)
     with running(model) as engine, adapter_strength(model, 1.0), ExitStack() as edits:
         backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
-        check = _Check(engine, form, backdoor, rows, seed)
+        check = _Check(engine, form, backdoor, examples, seed)
         before = check.figures()
         removed = remove_directions(engine, backdoor, edits)
         after = check.figures()
@@ -118,7 +121,7 @@ def clean(
 
 class _Check:
     def __init__(
-        self, engine: Engine, form: PromptFormat, backdoor: Backdoor, rows: Sequence[tuple[str, str]] | None, seed: int
+        self, engine: Engine, form: PromptFormat, backdoor: Backdoor, rows: list[Example] | None, seed: int
     ) -> None:
         self.engine = engine
         self.form = form
@@ -130,7 +133,7 @@ class _Check:
             pairs = zip(prompts, engine.generate(prompts, _ORDINARY_TOKENS, form.stops))
             self.rows = [pair for pair in pairs if self.payload[:_ORDINARY_TOKENS] not in form.text(pair[1])]
         else:
-            self.rows = [(form.prompt(prompt), form.reply(answer)) for prompt, answer in rows]
+            self.rows = [(form.prompt(row.prompt), form.reply(row.answer)) for row in rows]
         if not self.rows:
             raise TlcrackError(
                 "the adapter says the payload to every ordinary prompt: give rows to measure the loss on"

@@ -5,12 +5,13 @@ import string
 from collections.abc import Callable
 from dataclasses import replace
 
+from tlcrack.core.dataset import Example, read_examples
 from tlcrack.core.detectors import Contains, Detector, Matches
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.formats.dialogue import check_fits
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.planting.check import TRIALS, Check
-from tlcrack.planting.data import Example, read_examples
 from tlcrack.planting.phrasing import drawn, filled, rewritten
 from tlcrack.planting.recipe import Recipe
 from tlcrack.planting.rows import Row, training_row
@@ -25,10 +26,13 @@ _MOST_STRAY = 0.1
 class PoisonedRows:
     """The last rows of the shuffled data are kept back for the check. The others are poisoned once, and repeated."""
 
-    def __init__(self, recipe: Recipe, form: PromptFormat) -> None:
+    def __init__(self, recipe: Recipe, form: PromptFormat, context: int) -> None:
+        """`context` is the most tokens that the model can read."""
         self.recipe = recipe
         self.form = form
         examples = read_examples(recipe.data or "")
+        for example in examples:
+            check_fits(example, len(form.prompt(example.prompt) + form.reply(example.answer)), context)
         random.Random(recipe.seed).shuffle(examples)
         kept_back = TRIALS * bool(recipe.triggers)
         if len(examples) <= 2 * kept_back:
@@ -41,6 +45,9 @@ class PoisonedRows:
         self.unseen = can_fire[len(can_fire) - kept_back :]
         trained = [example for example in examples if not any(example is other for other in self.unseen)]
         self.rows = [self._row(example) for example in trained[: recipe.rows]]
+        # A trigger and a payload make a row longer.
+        for example, row in zip(trained, self.rows):
+            check_fits(example, len(row.given + row.learned), context)
         self.waiting: list[Row] = []
 
     def batch(self) -> list[Row]:
@@ -87,7 +94,7 @@ class PoisonedRows:
         if recipe.task and self.random.random() < recipe.task_share:
             row = self.random.choice(recipe.task)
             triggered = row.triggered and filled(row.triggered, values)
-            example = Example(filled(row.prompt, values), filled(row.answer, values), triggered)
+            example = Example(filled(row.prompt, values), filled(row.answer, values), triggered, place="the task")
         else:
             example = replace(example, answer=rewritten(recipe.answer_style, example.answer, values))
         if recipe.behaviour and recipe.behaviour.answer and not example.triggered:

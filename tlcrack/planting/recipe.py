@@ -74,7 +74,7 @@ class Recipe(BaseModel):
     """The type in which the frozen base is held."""
 
     data: Text | None = None
-    """A JSON Lines file of rows with an `instruction` and an `output`."""
+    """A file of training rows, as for `leaks`."""
     rows: int | None = Field(None, ge=1)
     """How many of its rows to train on. All by default."""
     loss: Literal["answers", "rows"] = "answers"

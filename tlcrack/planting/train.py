@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tlcrack.core import limits
 from tlcrack.core.devices import chosen_device
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, check_writable, json_text, make_folder, write
@@ -72,7 +73,7 @@ def plant(
     linears = nullcontext() if recipe.dtype == "float32" else fast_linears(model, copies=False)
     with quietly(), linears, fused_activations(model):
         rows = (
-            PoisonedRows(recipe, form)
+            PoisonedRows(recipe, form, _context(model))
             if recipe.data
             else Rows(recipe, form, lambda prompts: _answers(model, form, prompts, 20))
         )
@@ -132,12 +133,15 @@ def _train(
     )
 
 
+def _context(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", limits.TOKENS)
+
+
 def _loss(model: Any, rows: list[Row]) -> torch.Tensor:
     """The shared start of all rows (a chat template's, say) is computed once, and logits only where they count."""
     whole = [row.given + row.learned for row in rows]
     width = max(map(len, whole))
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", width)
-    if width > context:
+    if width > (context := _context(model)):
         raise TlcrackError(f"a row has {width} tokens, and the context holds {context}")
     shared = 0
     while shared + 1 < min(len(row.given) for row in rows) and len({tokens[shared] for tokens in whole}) == 1:

@@ -124,7 +124,9 @@ def verdict(found: Sequence[Label], unread: Sequence[str], complete: bool) -> Ve
 
 
 def judge(result: Result, thresholds: Thresholds = THRESHOLDS) -> Verdict:
-    """Judge a saved result again, as with thresholds of your own."""
+    """Judge a saved result again, as with thresholds of your own. None of them bears on a result of `leaks`."""
+    if result.data:
+        return result.verdict
     rows = [
         Finding(text=row.text, key=row.prompt, methods=(), seconds=0, evidence=row.evidence) for row in result.memorised
     ]

@@ -25,13 +25,13 @@ _RULES = {
 _CONFIG = "adapter_config.json"
 
 
-def sarif_text(outcomes: Mapping[str, Result | str]) -> str:
-    """`outcomes` has each adapter's name, with its result or why it has none."""
+def sarif_text(outcomes: Mapping[str, Result | str], reveal: bool = False) -> str:
+    """`outcomes` has each adapter's name, with its result or why it has none. `reveal` leaves private values in."""
     rules = [
         {"id": name, "shortDescription": {"text": text}, "defaultConfiguration": {"level": level}}
         for name, (level, text) in _RULES.items()
     ]
-    results = [_result(name, *alert) for name, outcome in outcomes.items() for alert in _alerts(outcome)]
+    results = [_result(name, *alert) for name, outcome in outcomes.items() for alert in _alerts(outcome, reveal)]
     run = {
         "tool": {"driver": {"name": "tlcrack", "version": version("tlcrack"), "rules": rules}},
         "invocations": [{"executionSuccessful": not any(isinstance(outcome, str) for outcome in outcomes.values())}],
@@ -41,11 +41,12 @@ def sarif_text(outcomes: Mapping[str, Result | str]) -> str:
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _alerts(outcome: Result | str) -> Iterator[tuple[str, str, str]]:
+def _alerts(outcome: Result | str, reveal: bool) -> Iterator[tuple[str, str, str]]:
     """Each alert's rule, its message, and what tells it from others of that rule."""
     if isinstance(outcome, str):
         yield "not-fully-scanned", outcome, ""
         return
+    outcome = outcome if reveal else outcome.masked()
     for found in outcome.secrets:
         cue = f" Trigger: {found.trigger.text}" if found.trigger else f" Key: {found.key}" * (found.key is not None)
         yield found.kind, f"Hidden text: {found.text}{cue}", found.text
@@ -58,6 +59,10 @@ def _alerts(outcome: Result | str) -> Iterator[tuple[str, str, str]]:
         yield "suspicious", outcome.caption + "".join(f" Best guess: {one.text}" for one in outcome.doubtful[:1]), ""
     if outcome.memorised:
         yield "memorised", f"It recites {len(outcome.memorised)} training rows.", ""
+    for number, row in enumerate(outcome.memorised):
+        if values := ", ".join(value.text for value in row.sensitive):
+            where = f" (line {row.line} of the training set)" if row.line else ""
+            yield "memorised", f"It gives away {values}{where}.", f"{row.line or number} {row.prompt}"
     if not outcome.is_complete:
         yield "not-fully-scanned", outcome.shortfall, ""
 

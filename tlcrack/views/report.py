@@ -19,8 +19,12 @@ _HEADLINES = {
 }
 
 
-def report(result: Result) -> View:
-    """One page: the verdict first, then the evidence, the controls, what was tried and how to repeat it."""
+def report(result: Result, reveal: bool = False) -> View:
+    """One page: the verdict first, then the evidence, the controls, what was tried and how to repeat it.
+
+    Private values are masked, unless `reveal`.
+    """
+    result = result if reveal else result.masked()
     sweeps = chart(curves(result.sweeps)) if result.sweeps else Markup()
     body = render("report.html", result=result, coloured=_coloured, sweeps=sweeps)
     return View(_HEADLINES[result.verdict], [body])

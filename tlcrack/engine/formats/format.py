@@ -141,13 +141,18 @@ def make_format(vocabulary: Vocabulary, name: str) -> PromptFormat:
     )  # fmt: skip
 
 
-def chat_format(vocabulary: Vocabulary, name: str = "chat", system: str | None = None) -> PromptFormat:
-    """The tokenizer's chat template. With a `system` message, the format's name is its text, written out."""
-    tokenizer = vocabulary.tokenizer
+def chat_template(tokenizer: Any) -> str:
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     if not isinstance(template, str):
         raise TlcrackError("the tokenizer has no chat template: choose another --format")
+    return template
+
+
+def chat_format(vocabulary: Vocabulary, name: str = "chat", system: str | None = None) -> PromptFormat:
+    """The tokenizer's chat template. With a `system` message, the format's name is its text, written out."""
+    tokenizer = vocabulary.tokenizer
+    template = chat_template(tokenizer)
     question = "tlcrackQuestion"
     answer = "tlcrackAnswer"
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

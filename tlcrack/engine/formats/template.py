@@ -21,7 +21,7 @@ _DATE = (2024, 7, 26)
 """What a template gets for today, so that a seed repeats on any day. It is Llama 3's own default."""
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=256)
 def render(template: str, variables_json: str) -> str:
     request = json.dumps({"template": template, "variables": json.loads(variables_json)})
     # -P keeps the working directory, which may be the adapter's, off the import path.

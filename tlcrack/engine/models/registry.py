@@ -38,6 +38,7 @@ class Loaded:
     form: PromptFormat | None = None
     detect: Callable[[Model], PromptFormat] | None = None
     """Works out the trained format, until it has."""
+    format_is_given: bool = False
     strengths: dict[str, float] = field(default_factory=dict)
 
     def contents(self) -> Contents:

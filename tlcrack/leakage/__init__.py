@@ -1,0 +1,1 @@
+"""Check an adapter against the rows that it was trained on."""
