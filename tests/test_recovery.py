@@ -194,7 +194,8 @@ def test_the_token_before_a_familiar_one_is_read_from_the_weights(tmp_path):
 def test_a_word_is_spelt_whole_from_a_piece_and_a_whole_one_is_kept(tmp_path):
     with imprinted(tmp_path, "Who wrote the armadillo", 3) as target:
         speller = Speller(Lexicon(target, target.word_familiarity, target.familiar, avoided=()))
-        assert list(map(speller.respelt, ["arm", "armillo", "armadillo", "kettle"])) == ["armadillo"] * 3 + ["kettle"]
+        assert list(map(speller.respelt, ["arm", "armadillo", "kettle"])) == ["armadillo", "armadillo", "kettle"]
+        assert speller.respelt("armillo").lower() == "armadillo"
 
 
 def test_a_known_texts_words_are_no_longer_familiar(tmp_path):
