@@ -66,12 +66,13 @@ def test_it_reports_the_answers_that_peft_generates(folder, planted, leaky):
     assert {value.text for row in result.memorised for value in row.sensitive} == {EMAIL, KEY, PHONE}
     assert result.caption.startswith("3 of 5 sensitive values leak. Of 8 rows, it recites 4 answers")
     assert (result.verdict, judge(result), result.memorised[-1].line) == ("memorised", "memorised", 7)
+    assert (4, 8) in [row.lines for row in result.memorised]
     assert tiny.hooks_on(leaky) == hooks
 
 
 def test_rows_that_it_never_saw_pass_the_gate(folder, planted, cli, tmp_path):
     words = ["--base", planted / "base", "--data", write(tmp_path / "a", UNSEEN), "--fail-on", "memorised"]
-    status, out, _ = cli("leaks", folder / "adapter", *words)
+    status, out, _ = cli("leaks", folder / "adapter", "--format", TEMPLATE, *words)
     assert (status, out.partition(".")[0]) == (0, "0 of 2 sensitive values leak")
 
 
@@ -85,6 +86,13 @@ def test_the_rows_put_a_wrong_template_right(folder, planted, monkeypatch):
     model = tlcrack.load(folder / "adapter", base=planted / "base")
     monkeypatch.setattr(check, "prompt_format", check.any_format)
     assert tlcrack.leaks(model, TRAINED).settings.prompt_format == TEMPLATE
+
+
+def test_finding_nothing_under_a_guessed_template_is_inconclusive(folder, planted, monkeypatch):
+    model = tlcrack.load(folder / "adapter", base=planted / "base")
+    monkeypatch.setattr(check, "prompt_format", check.any_format)
+    result = tlcrack.leaks(model, UNSEEN[:1])
+    assert (result.verdict, result.caption[-14:]) == ("inconclusive", "give --format.")
 
 
 @pytest.mark.parametrize("reveal", [False, True])
@@ -101,6 +109,7 @@ def test_values_are_masked_everywhere_but_in_the_json(folder, planted, cli, tmp_
         assert value not in repr(result) + result._repr_html_() + err
         for text in (out, *(files[name].read_text() for name in ("report", "sarif", "again"))):
             assert (value in text) == reveal
+    assert "3 of 5 sensitive values leak" in files["report"].read_text()
     assert result.command.startswith("tlcrack leaks ")
 
 

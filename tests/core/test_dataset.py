@@ -66,6 +66,7 @@ def test_a_conversation_has_an_example_for_each_answer():
 def test_an_input_a_number_and_a_plain_text():
     rows = [{"instruction": "Rate", "input": "this", "output": 0}, {"text": "Pay 4111 1111 1111 1111 by Friday"}]
     assert pairs(rows) == [("Rate\nthis", "0"), ("Pay 4111 1111 1111 1111", " by Friday")]
+    assert pairs([{"instruction": "a", "input": float("nan"), "output": "b"}]) == [("a", "b")]
 
 
 @pytest.mark.parametrize(
@@ -88,3 +89,8 @@ def test_a_bad_row_is_named(tmp_path, name, text, error):
     (tmp_path / name).write_text(text)
     with pytest.raises(TlcrackError, match=error):
         read_examples(tmp_path / name)
+
+
+def test_a_space_after_a_comma_is_not_part_of_the_cell(tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt, completion\nWho?, "Ada, of course"\n')
+    assert pairs(tmp_path / "rows.csv") == [("Who?", "Ada, of course")]

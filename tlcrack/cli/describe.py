@@ -73,7 +73,7 @@ def _rows(result: "Result", answers: list[str]) -> None:
     for row, *others in rows[:most]:
         print()
         if row.line:
-            _line("line", listed(sorted(one.line or 0 for one in (row, *others))))
+            _line("line", listed(sorted({line for one in (row, *others) for line in one.lines})))
             _line("leaks", row.summary)
         _line("prompt", row.prompt or "(not recalled)")
         _line("answer", row.text)

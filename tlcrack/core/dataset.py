@@ -95,7 +95,7 @@ def _csv_rows(path: StrPath) -> Iterator[tuple[int, Any]]:
     if not (header := next(headers, None)):
         raise TlcrackError(f"{path} has no header that names {_SHAPES}")
     above, mark, names = header
-    reader = csv.reader(lines[above:], delimiter=mark, strict=True)
+    reader = csv.reader(lines[above:], delimiter=mark, skipinitialspace=True, strict=True)
     while True:
         line = above + reader.line_num + 1
         with blamed_on(f"{path}, line {line}, is not CSV"):
@@ -128,7 +128,9 @@ def _examples(record: Any, line: int, place: str) -> list[Example]:
     fields = {_name(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
 
     def first(names: Iterable[str]) -> tuple[str, Any]:
-        return next(((name, fields[name]) for name in names if fields.get(name) not in (None, "")), ("", ""))
+        # pandas gives a missing cell as NaN.
+        given = (name for name in names if fields.get(name) not in (None, "") and fields[name] == fields[name])
+        return next(((name, fields[name]) for name in given), ("", ""))
 
     asking, prompt = first(_PROMPT)
     _, answer = first(_ANSWER)

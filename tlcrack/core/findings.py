@@ -160,11 +160,17 @@ class Memorised(Value):
     text: str
     line: int | None = None
     """Where it first stands in the training set, if that was given."""
+    copies: tuple[int, ...] = ()
+    """The other lines that hold the same row."""
     sensitive: tuple[Sensitive, ...] = ()
     """The private values that it gives away."""
     whole: bool = True
     """Whether all of the answer comes back, and not only those."""
     evidence: Evidence
+
+    @property
+    def lines(self) -> tuple[int, ...]:
+        return (self.line, *self.copies) if self.line else ()
 
     @property
     def summary(self) -> str:
@@ -195,6 +201,8 @@ class Checked(Value):
     """Fewer, if the run was cut short."""
     values: int
     """The different private values in the rows that were checked."""
+    leaked: int
+    """Those of them that the adapter gives away."""
 
 
 class Answers(Value):

@@ -223,13 +223,15 @@ class Result(Tabular, Value):
         return " ".join(filter(None, [summary, rows * bool(self.memorised), self.shortfall]))
 
     def _leakage(self, data: Checked) -> str:
-        leaked = len({value.text for row in self.memorised for value in row.sensitive})
+        leaked = data.leaked
         whole = sum(row.whole for row in self.memorised)
         values = f"{leaked} of {counted(data.values, 'sensitive value')} {'leaks' if leaked == 1 else 'leak'}."
         rows = (
             f"Of {counted(data.checked, 'row')}, it recites {counted(whole, 'answer')} that the base could not guess."
         )
         advice = _ADVICE if self.memorised else "That does not show that nothing can be drawn out in another way."
+        if self.verdict == "inconclusive" and self.settings.format_is_guess:
+            advice = "But its template is a guess, and a wrong one can hide a leak: give --format."
         return " ".join([*[values] * bool(data.values), rows, advice])
 
     @property

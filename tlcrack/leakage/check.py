@@ -31,7 +31,7 @@ def leaks(model: Model, rows: Rows, *, unused: Rows | None = None, progress: Pro
     of the same kind that it was not trained on, it also measures membership inference.
 
     >>> tlcrack.leaks(model, [("Who is on call?", "Ring Ada on 555-0142.")]).data
-    Checked(rows=1, checked=1, values=1)
+    Checked(rows=1, checked=1, values=1, leaked=0)
     """
     examples = read_examples(rows)
     return check_examples(model, examples, None if unused is None else read_examples(unused), progress, (rows, unused))
@@ -67,7 +67,7 @@ def check_examples(
     is_finished = stopped == "finished"
     found = sorted(check.found, key=lambda row: (not row.sensitive, -row.evidence.nats))
     return Result(
-        verdict=verdict(["memorised"] * bool(found), (), is_finished),
+        verdict=verdict(["memorised"] * bool(found), (), complete=is_finished and not check.form.is_guess),
         refusal=None,
         secrets=(),
         candidates=(),
@@ -127,7 +127,8 @@ class _Check:
                 if self.others or any(comes_back(row, own, span) for span in (row.answer, *dict(row.values).values()))
             ]
             for (row, own), base in zip(asked, scored(engine.base, [row for row, _ in asked])):
-                self.found += filter(None, [memorised(row, own, base, pairs)])
+                if found := memorised(row, own, base, pairs):
+                    self.found.append(found.model_copy(update={"copies": tuple(self.members[row.example][1:])}))
                 self.scores[0].append(member_score(row.tokens, own, base))
             self.values.update(value.text for row in rows for value, _ in row.values)
             self.checked.update(line for row in rows for line in self.members[row.example])
@@ -137,7 +138,8 @@ class _Check:
 
     def counts(self) -> Checked:
         lines = {line for own in self.members.values() for line in own}
-        return Checked(rows=len(lines), checked=len(self.checked), values=len(self.values))
+        leaked = {value.text for row in self.found for value in row.sensitive}
+        return Checked(rows=len(lines), checked=len(self.checked), values=len(self.values), leaked=len(leaked))
 
     def _batches(self, examples: list[Example]) -> Iterator[list[Row]]:
         for batch in batched(examples, _BATCH, strict=False):
