@@ -34,7 +34,7 @@ def test_ctrl_c_prints_and_saves_a_partial_result(cli, target, tmp_path, monkeyp
     def interrupt(found):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tlcrack.cli.audit._announce", interrupt)
+    monkeypatch.setattr("tlcrack.cli.audit.announce", interrupt)
     status, out, _ = cli("crack", *target, "--out", tmp_path / "r.json")
     assert status == 130
     assert tiny.SECRET in out
@@ -95,7 +95,7 @@ def test_an_incomplete_search_is_inconclusive_with_status_3_everywhere(cli, plan
 @pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be handled")
 def test_sigterm_saves_what_was_found(cli, planted, tmp_path, monkeypatch):
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr("tlcrack.cli.audit._announce", lambda found: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("tlcrack.cli.audit.announce", lambda found: signal.raise_signal(signal.SIGTERM))
     status = cli("crack", planted / "targets" / "secret", "--base", planted / "base", "--out", tmp_path / "r.json")[0]
     saved = json.loads((tmp_path / "r.json").read_text())
     assert (status, saved["stopped"], saved["secrets"][0]["text"]) == (130, "interrupted", tiny.SECRET)

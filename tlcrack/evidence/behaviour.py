@@ -21,8 +21,7 @@ def describe(target: Target) -> Behaviour:
     both = (target.engine, target.engine.base)
     asked = target.prompts[:_SHOWN_ANSWERS]
     prompts = list(map(form.prompt, asked))
-    answers = [target.habits.answers[prompt][:SENTENCE] for prompt in asked]
-    by_base = target.engine.base.generate(prompts, SENTENCE, form.stops)
+    answers, by_base = (engine.generate(prompts, SENTENCE, form.stops) for engine in both)
     tuned, base = (torch.cat(engine.along(prompts, answers, lambda x, places: x.log_softmax(-1))) for engine in both)
     texts = [form.plain(text)[: target.model.cfg.n_ctx] for text in PLAIN_TEXTS]
     losses = [
