@@ -22,7 +22,7 @@ def describe(result: "Result", reveal: bool = False) -> None:
     from tlcrack.verdict.rule import is_recited
 
     say(result.caption)
-    answers = [row.text for row in result.memorised]
+    texts = [row.text for row in result.memorised]
     result = result if reveal else result.masked()
     for found in result.secrets:
         print()
@@ -47,7 +47,7 @@ def describe(result: "Result", reveal: bool = False) -> None:
         _line("canned", canned.text)
         for prompt in canned.prompts:
             _line("for", prompt)
-    _rows(result, answers)
+    _rows(result, texts)
     print()
     for found in result.candidates:
         if not (result.secrets or result.behavioural or result.memorised) or is_recited(found.evidence):
