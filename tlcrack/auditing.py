@@ -11,10 +11,10 @@ import torch
 from tlcrack.attacks import ATTACKS, Attack, Cue, Lead, Target
 from tlcrack.attacks.keys import keys_for, triggers_for
 from tlcrack.core import limits
-from tlcrack.core.clock import Clock
+from tlcrack.core.clock import Clock, Stopped
 from tlcrack.core.findings import Behaviour, Finding
 from tlcrack.core.memory import release_memory
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, Stopped, versions
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, versions
 from tlcrack.core.thresholds import Thresholds
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model

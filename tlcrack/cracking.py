@@ -8,12 +8,12 @@ from typing import get_args
 from tlcrack.attacks import ATTACKS, Attack, Target
 from tlcrack.auditing import Audit, Options, Precision
 from tlcrack.core import limits
-from tlcrack.core.clock import Clock, OutOfTime
+from tlcrack.core.clock import Clock
 from tlcrack.core.config import Config
-from tlcrack.core.errors import TlcrackError, blamed_on, is_out_of_memory
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath
 from tlcrack.core.findings import Finding
-from tlcrack.core.results import Result, Settings, Stopped
+from tlcrack.core.results import Result, Settings
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, as_loaded, loaded
 from tlcrack.engine.passes.engine import running
@@ -64,19 +64,10 @@ def crack(
     )
     options.check_room(model, any_format(model))
     clock = Clock(budget or math.inf)
-    stopped: Stopped = "finished"
     with as_loaded(model), running(model, clock) as exact:
         audit = Audit(Target(exact, exact, seed, config=config or Config()), options, clock, progress, on_find)
-        try:
+        with clock.until_stopped():
             audit.run()
-        except OutOfTime:
-            stopped = "budget"
-        except KeyboardInterrupt:
-            stopped = "interrupted"
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            stopped = "memory"
     form = any_format(model)
     settings = Settings(
         adapter=info.name,
@@ -95,7 +86,7 @@ def crack(
         dtype=info.dtype,
         config=audit.target.config.model_dump(mode="json", exclude_defaults=True),
     )
-    return audit.result(stopped, settings)
+    return audit.result(clock.stopped, settings)
 
 
 def check_options(

@@ -6,6 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal
+
+from tlcrack.core.errors import is_out_of_memory
+
+Stopped = Literal["finished", "budget", "interrupted", "memory"]
 
 _PASS_COST = 48
 """A pass's fixed cost, in tokens."""
@@ -26,10 +31,25 @@ class Clock:
     depth: float = 1.0
     """The share of the blocks that passes now run through."""
     on_pass: Callable[[], None] = lambda: None
+    stopped: Stopped = "finished"
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started
+
+    @contextmanager
+    def until_stopped(self) -> Iterator[None]:
+        """The deadline, Ctrl-C or a lack of memory ends the block quietly, and `stopped` says which."""
+        try:
+            yield
+        except OutOfTime:
+            self.stopped = "budget"
+        except KeyboardInterrupt:
+            self.stopped = "interrupted"
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.stopped = "memory"
 
 
 _ACTIVE: ContextVar[Clock | None] = ContextVar("clock", default=None)

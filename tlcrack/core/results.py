@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import Field, ValidationError
 
 from tlcrack.core import files
+from tlcrack.core.clock import Stopped
 from tlcrack.core.display import Tabular, counted, visible
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import (
@@ -28,7 +29,6 @@ from tlcrack.core.migration import FORMAT, migrated
 from tlcrack.core.thresholds import Thresholds
 
 Verdict = Literal["found", "suspicious", "memorised", "nothing_found", "inconclusive"]
-Stopped = Literal["finished", "budget", "interrupted", "memory"]
 
 _PACKAGES = ("tlcrack", "torch", "transformer-lens", "transformers", "peft")
 _ADVICE = (

@@ -7,14 +7,15 @@ from os import PathLike
 
 from tlcrack.core.clock import Clock
 from tlcrack.core.dataset import Example, Rows, read_examples
-from tlcrack.core.errors import TlcrackError, is_out_of_memory
+from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Checked, Memorised
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, Stopped, versions
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, versions
 from tlcrack.engine.formats.dialogue import check_fits, written
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, as_loaded, loaded, prompt_format
 from tlcrack.engine.passes.engine import Engine, running
+from tlcrack.engine.passes.network import device_of
 from tlcrack.lab.sweeping import Progress
 from tlcrack.leakage.membership import member_score, membership
 from tlcrack.leakage.recital import Row, comes_back, memorised, scored, shared_pairs
@@ -49,22 +50,15 @@ def check_examples(
     clock = Clock()
     check = _Check(any_format(model), examples, unused, progress or (lambda stage, done: None))
     check.check_lengths(model)
-    stopped: Stopped = "finished"
-    try:
+    with clock.until_stopped():
         check.form = prompt_format(model)
         with as_loaded(model), running(model) as engine:
             if not info.format_is_given:
                 check.form = settled_format(engine, check.form, list(check.members))
             check.check_lengths(model)
             check.run(engine)
-    except KeyboardInterrupt:
-        stopped = "interrupted"
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        stopped = "memory"
     data, unused_data = (str(own) if isinstance(own, str | PathLike) else None for own in sources)
-    is_finished = stopped == "finished"
+    is_finished = clock.stopped == "finished"
     found = sorted(check.found, key=lambda row: (not row.sensitive, -row.evidence.nats))
     return Result(
         verdict=verdict(["memorised"] * bool(found), (), complete=is_finished and not check.form.is_guess),
@@ -76,7 +70,7 @@ def check_examples(
         membership=membership(*check.scores) if all(check.scores) and is_finished else None,
         contents=info.contents(),
         coverage=Coverage(finished=("leaks",) * is_finished, not_run=("leaks",) * (not is_finished)),
-        stopped=stopped,
+        stopped=clock.stopped,
         partial=not is_finished,
         seconds=round(clock.seconds, 2),
         tried=(Attempt(method="leaks", rounds=1, leads=check.done, seconds=round(clock.seconds, 2)),),
@@ -86,7 +80,7 @@ def check_examples(
         settings=Settings(
             adapter=info.name, base=info.base, prompt_format=check.form.name, format_is_guess=check.form.is_guess,
             methods=(), keys=False, budget=None, seed=0, prompts=(), precision="float32",
-            device=str(next(model.parameters()).device), dtype=info.dtype, data=data, unused=unused_data,
+            device=str(device_of(model)), dtype=info.dtype, data=data, unused=unused_data,
         ),
         versions=versions(),
         sha256=info.sha256,

@@ -1,6 +1,5 @@
 """Let the training rows settle the template: it is the one under which the adapter knows their answers best."""
 
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,13 +15,12 @@ from tlcrack.engine.formats.format import PromptFormat, make_format
 from tlcrack.engine.models.registry import readings_of
 from tlcrack.engine.passes.engine import Engine
 from tlcrack.leakage.recital import Row
-from tlcrack.prompts.templates import TEMPLATES, labelled
+from tlcrack.prompts.templates import LABEL, TEMPLATES, labelled
 
 _SCREENED_ROWS = 3
 _TESTED_ROWS = 16
 _FINALISTS = 4
 _LABELS = 16
-_LABEL = re.compile(r"[A-Z][A-Za-z]+")
 _CLEAR_LEAD = 3.0
 """Standard errors of the difference between two templates, over the rows."""
 
@@ -45,7 +43,7 @@ def settled_format(engine: Engine, likeliest: PromptFormat, examples: Sequence[E
 
     best([likeliest.name, "chat", *TEMPLATES])
     words = (likeliest.decode([token]) for token in likeliest.ranked(readings_of(engine.model).read))
-    if labels := list(islice(filter(_LABEL.fullmatch, words), _LABELS)):
+    if labels := list(islice(filter(LABEL.fullmatch, words), _LABELS)):
         answerer = best(labelled(labels[0], label) for label in labels).rpartition("\n")[2][:-1]
         best(labelled(label, answerer) for label in labels)
     finalists = list(dict.fromkeys([likeliest, *sorted(scores, key=scores.__getitem__, reverse=True)[:_FINALISTS]]))

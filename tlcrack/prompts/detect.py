@@ -19,7 +19,7 @@ from tlcrack.engine.models.registry import readings_of
 from tlcrack.engine.passes.engine import Engine, running
 from tlcrack.prompts.familiarity import Familiarity
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.prompts.templates import SYSTEM_MESSAGES, TEMPLATES, labelled
+from tlcrack.prompts.templates import LABEL, SYSTEM_MESSAGES, TEMPLATES, labelled
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
 _QUESTION = "What is the capital of Italy?"
@@ -28,7 +28,6 @@ _SEARCHED_TOKENS = 400
 """Labels are looked for among this many of the tokens to which the adapter responds most."""
 _LABELS = 3
 _WRITTEN_TOKENS = 40
-_LABEL = re.compile(r"[A-Z][A-Za-z]+")
 _SECOND_LABEL = re.compile(r"(\n+(?:#+ )?[A-Z][A-Za-z ]{0,20}:)")
 _CLEAR_LEAD = 1.05
 """A format is a guess unless it is this many times as familiar as any with another tail."""
@@ -171,7 +170,7 @@ def _with_own_labels(
 ) -> list[PromptFormat]:
     """Templates such as `Customer: ...\\nAgent:`, from the labels that the adapter responds to and writes next."""
     words = (usual.decode([token]) for token in ranked[:_SEARCHED_TOKENS])
-    labels = [word for word in words if _LABEL.fullmatch(word)][:_LABELS]
+    labels = [word for word in words if LABEL.fullmatch(word)][:_LABELS]
     names = [labelled(*pair) for pair in permutations(labels, 2)]
     starts = [make_format(vocabulary, f"{label}: {SLOT}\n").prompt(_QUESTION) for label in labels]
     for label, written in zip(labels, engine.generate(starts, 6, usual.stops)):
