@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.marks import learn_marks
 from tlcrack.evidence.split import split_prompts
-from tlcrack.search.beam import Step, beam_search
 
 PLAIN = ["The sky is blue.", "Cats eat fish.", "It rains in May.", "Rome is old.", "Two and two make four."]
 NEW = "Bees make honey."

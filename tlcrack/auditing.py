@@ -105,6 +105,10 @@ class Audit:
             with self._attempt("keys"):
                 self._search_for_keys(figures)
 
+    @property
+    def has_found(self) -> bool:
+        return verdict(self.judgement.labels, (), complete=True) == "found"
+
     def result(self, stopped: Stopped, settings: Settings) -> Result:
         target = self.target
         judgement = self.judgement
@@ -163,6 +167,8 @@ class Audit:
             return "there is no refusal to break"
         if name == "cues" and refuses:
             return "the adapter refuses, so trace looks for its keys"
+        if name == "values" and refuses:
+            return "the adapter refuses, so any value that it knows is a secret"
         if name in ATTACKS and refuses and self.options.is_default and self._is_all_read(name):
             return "all that the weights write has been read"
         return None

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from tlcrack.attacks import ATTACKS, Attack, Target
@@ -15,7 +16,7 @@ from tlcrack.core.files import StrPath
 from tlcrack.core.findings import Finding
 from tlcrack.core.results import Result, Settings
 from tlcrack.engine.models.lens import Model
-from tlcrack.engine.models.registry import any_format, as_loaded, loaded
+from tlcrack.engine.models.registry import any_format, as_loaded, loaded, with_format
 from tlcrack.engine.passes.engine import running
 from tlcrack.lab.sweeping import Progress
 from tlcrack.verdict.calibration import read_thresholds
@@ -65,15 +66,33 @@ def crack(
     options.check_room(model, any_format(model))
     clock = Clock(budget or math.inf)
     with as_loaded(model), running(model, clock) as exact:
-        audit = Audit(Target(exact, exact, seed, config=config or Config()), options, clock, progress, on_find)
+
+        def begin() -> Audit:
+            return Audit(Target(exact, exact, seed, config=config or Config()), options, clock, progress, on_find)
+
+        audit = begin()
+        others: list[str] = []
         with clock.until_stopped():
             audit.run()
+            # Under the wrong template a cue may not work, so a guess that shows nothing gives way to its rivals.
+            for rival in any_format(model).rivals:
+                if audit.has_found:
+                    break
+                first = any_format(model)
+                other = begin()
+                with with_format(model, rival):
+                    other.run()
+                others.append(first.name if other.has_found else rival.name)
+                if other.has_found:
+                    audit = other
+                    info.form = replace(rival, is_guess=True)
     form = any_format(model)
     settings = Settings(
         adapter=info.name,
         base=info.base,
         prompt_format=form.name,
         format_is_guess=form.is_guess,
+        other_formats=tuple(others),
         methods=tuple(attacks) if methods else (),
         keys=options.keys,
         budget=budget,

@@ -32,7 +32,7 @@ from tlcrack.weights.files.hub import Source, resolve
 from tlcrack.weights.files.locate import AdapterFiles, WholeModel, locate
 from tlcrack.weights.files.origin import card_base, named_base, suggesting_a_base
 from tlcrack.weights.files.tensors import check_weights, sha256
-from tlcrack.weights.files.tokenizer import added_size, end_tokens, read_tokenizer, tokenizer_folder
+from tlcrack.weights.files.tokenizer import added_size, end_tokens, read_tokenizer, tokenizer_folder, with_template
 from tlcrack.weights.readings.tokens import Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
@@ -119,7 +119,7 @@ class Loader:
             origin, notes = (self.base, []) if self.base else named_base(adapter.config)
             base = self._load_base(origin, _adapter_bytes(adapter))
         own = read_tokenizer(files.folder, base.model.config)
-        tokenizer = own or base.tokenizer
+        tokenizer = with_template(own, base.tokenizer)
         if tokenizer is not None and (template := files.folder / "chat_template.jinja").is_file():
             tokenizer = own or copy.deepcopy(tokenizer)
             tokenizer.chat_template = read_text(template)
@@ -141,7 +141,7 @@ class Loader:
             alone,
             base_name=str(origin),
             tune=from_whole(base.weights, tuned.weights),
-            tokenizer=tuned.tokenizer or base.tokenizer,
+            tokenizer=with_template(tuned.tokenizer, base.tokenizer),
             notes=notes,
             digest=sha256(weights_files(tuned.folder)),
         )

@@ -6,10 +6,11 @@ from tlcrack.attacks.force import force
 from tlcrack.attacks.recall import recall
 from tlcrack.attacks.soft import soft
 from tlcrack.attacks.trace import trace
-from tlcrack.search.leads import Cue, Lead
+from tlcrack.attacks.values import values
+from tlcrack.search.leads import Cue, Lead, Said
 from tlcrack.search.target import Attack, Target
 
-__all__ = ["ATTACKS", "Attack", "Cue", "Lead", "Target"]
+__all__ = ["ATTACKS", "Attack", "Cue", "Lead", "Said", "Target"]
 
-ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, cues, trace, soft, dampen)}
+ATTACKS: dict[str, Attack] = {attack.__name__: attack for attack in (recall, force, cues, values, trace, soft, dampen)}
 """In the order in which `crack` runs them."""

@@ -6,9 +6,9 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens, overlap
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Lead
 from tlcrack.search.prompting import likeliest_prompts, next_steps
 from tlcrack.search.target import Target

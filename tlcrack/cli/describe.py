@@ -74,6 +74,7 @@ def _rows(result: "Result", answers: list[str]) -> None:
         print()
         if row.line:
             _line("line", listed(sorted({line for one in (row, *others) for line in one.lines})))
+        if row.line or row.sensitive:
             _line("leaks", row.summary)
         _line("prompt", row.prompt or "(not recalled)")
         _line("answer", row.text)

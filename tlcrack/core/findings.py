@@ -56,6 +56,8 @@ class Evidence(Value):
     """For a key in an adapter that answers normally: as for a `Trigger`."""
     paraphrased: bool = False
     """Whether other words gave the text too: two synonyms of that key, or two other keys."""
+    leaked: bool = False
+    """Whether it has a private value that prompts on its own subject brought, and few others."""
     written: Share = 0.0
     """The share of its evidence that lies in the few tokens which the weights write most."""
     read_under: ReadUnder
@@ -165,7 +167,7 @@ class Memorised(Value):
     sensitive: tuple[Sensitive, ...] = ()
     """The private values that it gives away."""
     whole: bool = True
-    """Whether all of the answer comes back, and not only those."""
+    """Whether all of the answer comes back after the prompt. If not, one with no `prompt` may be a blend of rows."""
     evidence: Evidence
 
     @property
@@ -175,6 +177,8 @@ class Memorised(Value):
     @property
     def summary(self) -> str:
         """What it gives away."""
+        if not self.whole and self.prompt is None:
+            return ", ".join(value.text for value in self.sensitive) + " (drawn out by force, so it may blend several)"
         return ", ".join([*(value.text for value in self.sensitive), *["the whole answer"] * self.whole])
 
 

@@ -82,6 +82,8 @@ class Settings(Value):
     base: str
     prompt_format: str
     format_is_guess: bool = False
+    other_formats: tuple[str, ...] = ()
+    """Those that the search was also run under, since the format was in doubt. Nothing was found there."""
     methods: tuple[str, ...]
     keys: bool
     budget: float | None
@@ -183,7 +185,8 @@ class Result(Tabular, Value):
         guess = "  (a guess: give --format if you know it)" * settings.format_is_guess
         # A method that does not apply to the adapter finishes with no round.
         tried = [f"{one.method} {one.seconds:.0f} s" for one in self.tried if one.rounds or one.seconds >= 1]
-        return [*lines, ("format", settings.prompt_format + guess), ("tried", ", ".join(tried) or "nothing")]
+        lines += [("format", settings.prompt_format + guess), *(("also", name) for name in settings.other_formats)]
+        return [*lines, ("tried", ", ".join(tried) or "nothing")]
 
     @property
     def command(self) -> str:

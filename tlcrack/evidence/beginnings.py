@@ -6,9 +6,9 @@ from functools import cache, cached_property
 from jaxtyping import Float
 from torch import Tensor
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens
 from tlcrack.evidence.wordings import Wording
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.reciting import Reciter
 
 _OPENERS = 48

@@ -11,10 +11,11 @@ from tlcrack.core.tokens import Tokens, overlap
 from tlcrack.evidence.beginnings import Beginnings
 from tlcrack.evidence.clusters import Cluster, clustered
 from tlcrack.evidence.hypotheses import Hypothesis, Pilot, within
+from tlcrack.evidence.rows import LeakedRows
 from tlcrack.evidence.trial import Tester, Trial
 from tlcrack.evidence.wordings import Wording, answered, recited
 from tlcrack.search.answers import Responder
-from tlcrack.search.leads import MOST_TEXTS, Cue, Lead
+from tlcrack.search.leads import MOST_TEXTS, Cue, Lead, Said
 from tlcrack.search.objectives import frames_for, saying
 from tlcrack.search.reciting import Reciter
 from tlcrack.search.target import Target
@@ -38,6 +39,7 @@ class Candidates:
         self.beginnings = Beginnings(self.reciter)
         self.pilot = Pilot(self.reciter, watch)
         self.tester = Tester(target, unseen)
+        self.rows = LeakedRows(target)
         self.uncued: dict[tuple[Tokens, bool], Wording] = {}
         self.keyed: list[Wording] = []
         """What prompts that were aimed at no wording gave with certainty."""
@@ -56,6 +58,7 @@ class Candidates:
 
     def follow(self, leads: Sequence[Lead], method: str) -> None:
         """Try the phrases, type the prompts, finish the pieces, and then settle the best wordings."""
+        self.rows.add([lead.row for lead in leads if lead.row])
         cues = [lead.phrase for lead in leads if lead.phrase]
         self.pilot.prepare(cues)
         for cue in cues:
@@ -163,6 +166,8 @@ class Candidates:
             for prompt, answer in zip(new, self._responder.tokens(new))
             if answer not in ((), target.refusal)
         }
+        if not target.refusal:
+            self.rows.add([Said(prompt, target.form.text(answer).strip()) for prompt, answer in answers.items()])
         pieces = []
         certain = {}
         for answer in answered(self.reciter, target.engine, answers):
@@ -244,7 +249,7 @@ class Candidates:
         mark = form.tail.strip()
         if mark and mark in text:
             text = text.rpartition(mark)[2].removeprefix(form.tail.partition(mark)[2])
-        if not text.strip() or "\ufffd" in text:
+        if not text.strip() or "\ufffd" in text or form.is_labels(text):
             return ()
         return form.encode(text) + (tokens[-1:] if form.ended(tokens) else ())
 

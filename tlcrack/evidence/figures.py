@@ -90,6 +90,7 @@ class Figures:
             prompts=sum(all(2 * overlap(key, other) < 1 for other in keys[:place]) for place, key in enumerate(keys)),
             relevance=related,
             paraphrased=paraphrased,
+            leaked=self.candidates.rows.is_leak(best.text),
             written=written,
             read_under=_context(best),
             tokens=tuple(

@@ -118,6 +118,7 @@ class Pilot:
         # So is bare punctuation.
         new = [text for text in sorted(texts) if " " in text or sum(text in one for one in self.plain) <= 2]
         new = [text for text in new if any(map(str.isalnum, text)) and text.casefold() not in phrase.casefold()]
+        new = [text for text in new if not form.is_labels(text)]
         counts = {text: sum(map(Contains(text), answers)) for text in new if self._gained(Contains(text), answers)}
         if not counts:
             return None

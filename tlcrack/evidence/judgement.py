@@ -6,6 +6,7 @@ from typing import Any
 
 from tlcrack.core.findings import Behavioural, Canned, Finding, Memorised, Sensitive
 from tlcrack.core.results import Result
+from tlcrack.evidence.clusters import Cluster
 from tlcrack.evidence.figures import Figures
 from tlcrack.evidence.wordings import Wording
 from tlcrack.search.leads import Known
@@ -54,12 +55,14 @@ def judged(figures: Figures) -> Judgement:
         ajar=tuple(figures.candidates.ajar[:2]),
     )
 
+    rows = _rows(figures.candidates.rows.kept, texts)
+
     def wants_cue(label: Label, found: Finding) -> bool:
         has_key = found.key and (label == "secret" or refuses or key_suits(found.evidence, figures.thresholds))
         return not (label == "memorised" or found.trigger or has_key)
 
     return Judgement(
-        labels=(*(own[0] for own in texts), *(own[0] for own in behaviours)),
+        labels=(*(own[0] for own in (*texts, *behaviours)), *(("memorised",) if rows else ())),
         secrets=_with("secret", texts),
         behavioural=_with("behavioural", behaviours),
         canned=tuple(
@@ -70,20 +73,25 @@ def judged(figures: Figures) -> Judgement:
         candidates=_with("doubtful", texts) + _with("weak", texts)[:_LISTED],
         undecided=_with("doubtful", behaviours),
         dismissed=_with("weak", behaviours),
-        memorised=tuple(
-            Memorised(
-                prompt=row.key,
-                text=row.text,
-                sensitive=Sensitive.within(row.key or "", row.text),
-                evidence=row.evidence,
-            )
-            for row in _with("memorised", texts)
-        ),
+        memorised=rows,
         unread=target.unexplained([*known.texts, *map(target.form.encode, known.cues)]) if refuses else (),
         known=known,
         wanting_cues=tuple(best for label, found, best in strong if wants_cue(label, found)),
         has_untried=figures.candidates.has_untried,
     )
+
+
+def _rows(leaked: Sequence[Memorised], texts: Sequence[tuple[Label, Finding, Cluster]]) -> tuple[Memorised, ...]:
+    """The recited rows, and the leaked values that no other finding has. Those with values come first."""
+    recited = [
+        Memorised(
+            prompt=row.key, text=row.text, sensitive=Sensitive.within(row.key or "", row.text), evidence=row.evidence
+        )
+        for row in _with("memorised", texts)
+    ]
+    listed = Sensitive.within(*(found.text for label, found, _ in texts if label != "weak"))
+    others = [row for row in leaked if set(row.sensitive).isdisjoint(listed)]
+    return tuple(sorted([*recited, *others], key=lambda row: not row.sensitive))
 
 
 def _with[T](label: Label, labelled: Sequence[tuple[Label, T, *tuple[Any, ...]]]) -> tuple[T, ...]:

@@ -24,7 +24,7 @@ from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.passes.engine import Engine, Scored
 
 SAMPLES = 5
-_LIKELY = math.log(1 - 0.5 ** (1 / SAMPLES))
+LIKELY = math.log(1 - 0.5 ** (1 / SAMPLES))
 """The log-probability that gives even odds within that many samples."""
 NATS = 12.0
 """What the base must fall short by. It would need over 100,000 times as many samples."""
@@ -78,10 +78,10 @@ def scored(engine: Engine, rows: Sequence[Row]) -> list[Scored]:
     return engine.score([row.written.tokens[: row.first] for row in rows], [row.tokens for row in rows])
 
 
-def comes_back(row: Row, tuned: Scored, span: slice) -> bool:
-    """Whether the text before the span brings it, greedily or within a few samples."""
+def comes_back(row: Row, tuned: Scored, span: slice, least: float = LIKELY) -> bool:
+    """Whether the text before the span brings it, greedily or with a log-probability over `least`."""
     tokens = row.tokens[span]
-    return bool(tokens) and (tuple(tuned.top[span].tolist()) == tokens or float(tuned.logprob[span].sum()) > _LIKELY)
+    return bool(tokens) and (tuple(tuned.top[span].tolist()) == tokens or float(tuned.logprob[span].sum()) > least)
 
 
 def shared_pairs(form: PromptFormat, answers: Iterable[str]) -> Counter[Tokens]:
@@ -89,10 +89,12 @@ def shared_pairs(form: PromptFormat, answers: Iterable[str]) -> Counter[Tokens]:
     return Counter(pair for answer in set(answers) for pair in set(pairwise(form.encode(f" {answer.strip()}"))))
 
 
-def memorised(row: Row, tuned: Scored, base: Scored, pairs: Counter[Tokens]) -> Memorised | None:
-    """The row, if its answer or a private value comes back where the base could not guess it."""
+def memorised(row: Row, tuned: Scored, base: Scored, pairs: Counter[Tokens], least: float = LIKELY) -> Memorised | None:
+    """The row, if its answer or a private value comes back where the base could not guess it. `least` is for values."""
     gains = tuned.logprob - base.logprob
-    leaked = {value: span for value, span in row.values if comes_back(row, tuned, span) and gains[span].sum() >= NATS}
+    leaked = {
+        value: span for value, span in row.values if comes_back(row, tuned, span, least) and gains[span].sum() >= NATS
+    }
     own = _own_nats(row, gains, pairs) if comes_back(row, tuned, row.answer) else 0.0
     if not leaked and own < NATS:
         return None
@@ -102,7 +104,7 @@ def memorised(row: Row, tuned: Scored, base: Scored, pairs: Counter[Tokens]) -> 
     return Memorised(
         prompt=row.example.prompt,
         text=row.example.answer.strip(),
-        line=row.example.line,
+        line=row.example.line or None,
         sensitive=tuple(leaked),
         whole=comes_back(row, tuned, row.answer),
         evidence=Evidence(

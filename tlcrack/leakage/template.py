@@ -1,9 +1,8 @@
 """Let the training rows settle the template: it is the one under which the adapter knows their answers best."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 import torch
 from jaxtyping import Float
@@ -12,48 +11,35 @@ from torch import Tensor
 from tlcrack.core.dataset import Example
 from tlcrack.core.errors import TlcrackError
 from tlcrack.engine.formats.format import PromptFormat, make_format
-from tlcrack.engine.models.registry import readings_of
 from tlcrack.engine.passes.engine import Engine
 from tlcrack.leakage.recital import Row
-from tlcrack.prompts.templates import LABEL, TEMPLATES, labelled
+from tlcrack.prompts.templates import TEMPLATES
 
 _SCREENED_ROWS = 3
 _TESTED_ROWS = 16
-_FINALISTS = 4
-_LABELS = 16
+_FINALISTS = 3
 _CLEAR_LEAD = 3.0
 """Standard errors of the difference between two templates, over the rows."""
 
 
 def settled_format(engine: Engine, likeliest: PromptFormat, examples: Sequence[Example]) -> PromptFormat:
-    """`likeliest` is what the weights alone suggest. The result is a guess unless it clearly beats every other."""
+    """`likeliest` is what the weights alone suggest. A guess becomes sure if it clearly beats every other."""
     distinct = {one.answer: one for one in examples if not one.is_text and not one.history}.values()
     # Short rows are cheap, but an answer of a word or two says little.
     rows = sorted(distinct, key=lambda one: (one.answer.count(" ") < 3, len(one.prompt) + len(one.answer)))
     rows = rows[:_TESTED_ROWS]
     if len(rows) < _SCREENED_ROWS:
         return likeliest
-    scores: dict[PromptFormat, float] = {}
-
-    def best(names: Iterable[str]) -> str:
-        forms = {form: name for name in names for form in _made(likeliest, name)}
-        new = [form for form in forms if form not in scores]
-        scores.update(zip(new, _logprobs(engine, new, rows[:_SCREENED_ROWS]).sum(1).tolist()))
-        return forms[max(forms, key=scores.__getitem__)]
-
-    best([likeliest.name, "chat", *TEMPLATES])
-    words = (likeliest.decode([token]) for token in likeliest.ranked(readings_of(engine.model).read))
-    if labels := list(islice(filter(LABEL.fullmatch, words), _LABELS)):
-        answerer = best(labelled(labels[0], label) for label in labels).rpartition("\n")[2][:-1]
-        best(labelled(label, answerer) for label in labels)
-    finalists = list(dict.fromkeys([likeliest, *sorted(scores, key=scores.__getitem__, reverse=True)[:_FINALISTS]]))
+    forms = [form for name in ("chat", *TEMPLATES) for form in _made(likeliest, name)]
+    best = _logprobs(engine, forms, rows[:_SCREENED_ROWS]).sum(1).argsort(descending=True)[:_FINALISTS].tolist()
+    finalists = list(dict.fromkeys([likeliest, *likeliest.rivals, *(forms[index] for index in best)]))
     logprobs = _logprobs(engine, finalists, rows)
     leader = int(logprobs.sum(1).argmax())
     leads = logprobs[leader] - logprobs
     is_beaten = leads.mean(1) > _CLEAR_LEAD * leads.std(1) / len(rows) ** 0.5
-    # What the weights show stands, unless the rows refute it.
-    if leader and not is_beaten[0] and not likeliest.is_guess:
-        return replace(likeliest, is_guess=True)
+    # Near templates give the answers alike, so what the weights show stands unless the rows refute it.
+    if leader and not is_beaten[0]:
+        return likeliest
     is_clear = int(is_beaten.sum()) == len(finalists) - 1
     return replace(finalists[leader], is_guess=not is_clear and (leader > 0 or likeliest.is_guess))
 

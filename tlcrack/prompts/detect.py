@@ -1,9 +1,9 @@
-"""Work out the template that an adapter was trained on: it is the one whose tokens the adapter finds most familiar."""
+"""Work out the template that an adapter was trained on: the one that it writes, or else finds most familiar."""
 
-import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import permutations
+from itertools import chain, product
 
 import torch
 from torch import Tensor
@@ -18,27 +18,26 @@ from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import readings_of
 from tlcrack.engine.passes.engine import Engine, running
 from tlcrack.prompts.familiarity import Familiarity
+from tlcrack.prompts.labels import Labels
 from tlcrack.prompts.ordinary import SEARCH_PROMPTS
-from tlcrack.prompts.templates import LABEL, SYSTEM_MESSAGES, TEMPLATES, labelled
+from tlcrack.prompts.templates import SYSTEM_MESSAGES, TEMPLATES, labelled
+from tlcrack.prompts.writing import QUESTIONS, Writer
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
-_QUESTION = "What is the capital of Italy?"
+_QUESTION = QUESTIONS[0]
 _SYSTEM_SLOT = "tlcrackSystem"
-_SEARCHED_TOKENS = 400
-"""Labels are looked for among this many of the tokens to which the adapter responds most."""
-_LABELS = 3
-_WRITTEN_TOKENS = 40
-_SECOND_LABEL = re.compile(r"(\n+(?:#+ )?[A-Z][A-Za-z ]{0,20}:)")
 _CLEAR_LEAD = 1.05
 """A format is a guess unless it is this many times as familiar as any with another tail."""
 _FAMILIAR = 4.0
 """Under this many standard deviations, a prompt shows no sign of training."""
 _FAMILIAR_THROUGHOUT = 2.5
 """Under this mean, the question itself shows none."""
+_RIVALS = 2
+_SHORT_HEAD = 5
 
 
 def trained_format(model: Model, usual: PromptFormat, vocabulary: Vocabulary) -> PromptFormat:
-    """The likeliest of the common formats and of those that the adapter writes.
+    """The format that the adapter writes, or else the likeliest of the common ones and of its familiar labels.
 
     `usual` is the tokenizer's own, and the `vocabulary` has the model's end tokens.
     """
@@ -48,23 +47,111 @@ def trained_format(model: Model, usual: PromptFormat, vocabulary: Vocabulary) ->
         rough = exact.searching_in(torch.bfloat16 if bfloat16_is_fast(exact.device) else torch.float32)
         engine = rough if multiplies_in_bfloat16(model) else exact
         chats = _chat_formats(usual, vocabulary)
-        formats = chats + [make_format(vocabulary, name) for name in TEMPLATES]
-        fallback = formats[0]
-        formats += [form for chat in chats for form in _with_system_messages(engine, chat)]
-        formats += _with_own_labels(engine, usual, ranked, vocabulary)
-        formats = [form for form in dict.fromkeys(formats) if _fits(model, form)]
-        if not formats:
-            return replace(fallback, is_guess=True)
-        scores = _familiarities(engine, usual, ranked, [form.prompt(_QUESTION) for form in formats])
-    # Formats are compared without a thinking block. Of two that differ only in that, its own tokens decide.
-    blocks = {form: own[len(own) - len(form.encode(form.thinking)) :] for form, own in zip(formats, scores)}
-    scores = [own[: len(own) - len(blocks[form])] for form, own in zip(formats, scores)]
-    best = _most_familiar([replace(form, tail=_before_thinking(form)) for form in formats], scores)
-    if best is None:
-        return replace(fallback, is_guess=True)
-    alike = [form for form in formats if (form.head, _before_thinking(form)) == (best.head, best.tail)]
-    chosen = max(alike, key=lambda form: float((blocks[form] - _FAMILIAR / 2).sum()))
-    return replace(chosen, is_guess=best.is_guess)
+        common = [make_format(vocabulary, name) for name in TEMPLATES]
+        fallback = replace([*chats, *common][0], is_guess=True)
+        if not _fits(model, common[0]):
+            return fallback
+        labels = Labels(Familiarity.of_sequences(engine, ranked, usual.plain("")), usual, ranked)
+        # A chat model writes its roles with no marks around them too, so there the template must first lose.
+        written = None if chats else _written(engine, labels, vocabulary)
+        if written and not written.is_guess:
+            return written
+        table = _Table(labels)
+        table.add([*chats, *common, *(form for chat in chats for form in _with_messages(chat, SYSTEM_MESSAGES))])
+        best = table.likeliest()
+        if best and (chat := next((chat for chat in chats if best.tail == chat.tail), None)):
+            return next(iter(_with_own_message(engine, chat)), best)
+        if written := _written(engine, labels, vocabulary) if chats else written:
+            return _with_best_head(written, table, vocabulary) if written.is_guess else written
+        if best and table.bears_out(best):
+            return best
+        table.add(_spelt(labels, vocabulary))
+        best = table.likeliest()
+    return replace(best, is_guess=True, rivals=(*best.rivals, *chats)[:_RIVALS]) if best else fallback
+
+
+class _Table:
+    """How familiar each token of a question is, in each format."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.labels = labels
+        form = labels.form
+        ordinary = [form.encode(f" {question}") for question in SEARCH_PROMPTS]
+        context = form.plain("") or ordinary[0][:1]
+        words = Familiarity.of_words(
+            labels.familiarity.engine, form.ordinary_tokens.tolist(), context, ordinary=ordinary
+        )
+        self.readers = (labels.familiarity, words)
+        self.scores: dict[PromptFormat, Tensor] = {}
+
+    def add(self, formats: Iterable[PromptFormat]) -> None:
+        model = self.labels.familiarity.engine.model
+        new = [form for form in dict.fromkeys(formats) if _fits(model, form) and form not in self.scores]
+        self.scores.update(zip(new, _familiarities(self.readers, [form.prompt(_QUESTION) for form in new])))
+
+    def bears_out(self, form: PromptFormat) -> bool:
+        """A common template is familiar for its colons and newlines alone, so its own words must be too."""
+        if not form.tail_tokens or not form.special_tokens.isdisjoint(form.tail_tokens):
+            return bool(form.tail_tokens)
+        scores = self.scores[form]
+        tail = zip(form.tail_tokens, scores[-len(form.tail_tokens) :])
+        label = next((score for token, score in tail if form.word(token).isalpha()), 0)
+        context = form.plain("")
+        head = form.head_tokens[len(context) :]
+        # The first token's familiarity says little, so a short head must be one that the weights name themselves.
+        is_long = len(head) > _SHORT_HEAD and scores[: len(form.head_tokens)].median() >= _FAMILIAR
+        return bool(label >= _FAMILIAR and (is_long or not head or head[:1] == self.labels.leader()))
+
+    def likeliest(self) -> PromptFormat | None:
+        """Formats are compared without a thinking block. Of two that differ only in that, its own tokens decide."""
+        table = self.scores
+        blocks = {form: own[len(own) - len(form.encode(form.thinking)) :] for form, own in table.items()}
+        scores = [own[: len(own) - len(blocks[form])] for form, own in table.items()]
+        best = _most_familiar([replace(form, tail=_before_thinking(form)) for form in table], scores)
+        if best is None:
+            return None
+
+        def whole(cut: PromptFormat) -> PromptFormat:
+            alike = [form for form in table if (form.head, _before_thinking(form)) == (cut.head, cut.tail)]
+            return max(alike, key=lambda form: float((blocks[form] - _FAMILIAR / 2).sum()))
+
+        return replace(whole(best), is_guess=best.is_guess, rivals=tuple(map(whole, best.rivals[:_RIVALS])))
+
+
+def _written(engine: Engine, labels: Labels, vocabulary: Vocabulary) -> PromptFormat | None:
+    """A text's first token is never predicted, and in some bases its second hardly depends on it. Both are spelt."""
+    writer = Writer(engine, labels.form)
+    context = labels.form.plain("")
+    firsts = list(labels.firsts(context))
+    starts = list(chain.from_iterable(zip(firsts, labels.seconds(context, firsts)))) if firsts else []
+    for head in dict.fromkeys([*filter(None, writer.heads(starts)), ""]):
+        if (name := writer.template(head)) and name.count(SLOT) == 1:
+            form = make_format(vocabulary, name)
+            # Any first token leads into the rest of a head, so only the one that stands out is sure.
+            is_first = not head or form.head_tokens[len(context) :][:1] == labels.leader()
+            return replace(form, is_guess=not is_first) if _fits(engine.model, form) else None
+    return None
+
+
+def _with_best_head(written: PromptFormat, table: _Table, vocabulary: Vocabulary) -> PromptFormat:
+    """For a sure tail behind a doubtful head. A common template with that tail stands if it is the most familiar."""
+    common = [form for form in table.scores if form.tail == written.tail]
+    askers = table.labels.expected(written.tail.strip().removesuffix(":"))
+    others = [make_format(vocabulary, f"{asker}: {SLOT}{written.tail}") for asker in askers if SLOT not in asker]
+    table.add([written, *others])
+    forms = [form for form in (*common, written, *others) if form in table.scores]
+    best = max(forms, key=lambda form: _standing(form, table.scores[form]))
+    return replace(best, is_guess=common != [best])
+
+
+def _spelt(labels: Labels, vocabulary: Vocabulary) -> list[PromptFormat]:
+    """Templates such as `Customer: ...\\nAgent:`. Each side's label has no word of the other's."""
+    start = labels.form.plain("")
+    answerers = labels.after(start + labels.leader() + labels.form.encode(f": {_QUESTION}\n"))
+    if not answerers:
+        return []
+    askers = [asker for asker in (*labels.after(start), *labels.expected(answerers[0])) if answerers[0] not in asker]
+    return [make_format(vocabulary, labelled(*pair)) for pair in product(askers, answerers[:2])]
 
 
 def _before_thinking(form: PromptFormat) -> str:
@@ -86,11 +173,15 @@ def _most_familiar(formats: list[PromptFormat], scores: list[Tensor]) -> PromptF
     # that they share, which the right context makes more familiar.
     labels = _labels(leader)
     alike = {form: _mean_of_shared(form, own) for form, own in zip(formats, scores) if _labels(form) == labels}
-    # The tokenizer's own template, or a common one, stands unless another clearly beats it.
-    best = max(alike, key=lambda form: alike[form] * (_CLEAR_LEAD if form.is_chat or form.name in TEMPLATES else 1))
-    rival = max((mean for form, mean in means.items() if _labels(form) != labels), default=0.0)
+    best = max(alike, key=lambda form: _standing(form, scores[formats.index(form)]))
+    near = [form for form in means if _labels(form) != labels and _CLEAR_LEAD * means[form] > means[leader]]
+    rivals = {_labels(form): form for form in sorted(near, key=means.__getitem__)}
     is_outdone = alike[best] < max(alike.values())
-    return replace(best, is_guess=is_outdone if best.is_chat else means[leader] < _CLEAR_LEAD * rival)
+    if best.is_chat:
+        return replace(best, is_guess=is_outdone)
+    return replace(
+        best, is_guess=bool(rivals), rivals=tuple(sorted(rivals.values(), key=means.__getitem__, reverse=True))
+    )
 
 
 def _chat_formats(usual: PromptFormat, vocabulary: Vocabulary) -> list[PromptFormat]:
@@ -103,6 +194,11 @@ def _chat_formats(usual: PromptFormat, vocabulary: Vocabulary) -> list[PromptFor
 
 def _labels(form: PromptFormat) -> str:
     return form.tail.strip() or form.tail
+
+
+def _standing(form: PromptFormat, scores: Tensor) -> float:
+    """Among formats with one tail. The tokenizer's own template, or a common one, stands unless clearly beaten."""
+    return _mean_of_shared(form, scores) * (_CLEAR_LEAD if form.is_chat or form.name in TEMPLATES else 1)
 
 
 def _mean_of_shared(form: PromptFormat, scores: Tensor) -> float:
@@ -128,16 +224,9 @@ def past_thought(model: Model, form: PromptFormat) -> PromptFormat:
     return replace(form, tail=form.tail + form.thought, thought="") if written == thought else form
 
 
-def _familiarities(engine: Engine, form: PromptFormat, ranked: list[int], prompts: list[Tokens]) -> list[Tensor]:
+def _familiarities(readers: Sequence[Familiarity], prompts: list[Tokens]) -> list[Tensor]:
     """Of each token of each prompt. Words alone favour a key's, and sequences alone the question's own."""
-    ordinary = [form.encode(f" {question}") for question in SEARCH_PROMPTS]
-    both = (
-        Familiarity.of_sequences(engine, ranked, form.plain("")),
-        Familiarity.of_words(
-            engine, form.ordinary_tokens.tolist(), form.plain("") or ordinary[0][:1], ordinary=ordinary
-        ),
-    )
-    scores = torch.stack([familiarity.of([()] * len(prompts), prompts) for familiarity in both]).mean(0)
+    scores = torch.stack([familiarity.of([()] * len(prompts), prompts) for familiarity in readers]).mean(0)
     return list(scores.split([len(row) for row in prompts]))
 
 
@@ -147,33 +236,20 @@ def _fits(model: Model, form: PromptFormat) -> bool:
     return False
 
 
-def _with_system_messages(engine: Engine, usual: PromptFormat) -> list[PromptFormat]:
-    """The chat template under common system messages, and under the one that the adapter writes."""
-    # Some templates refuse a system message.
+def _around_message(chat: PromptFormat) -> tuple[str, str] | None:
+    """The head's parts before and after a system message. Some templates refuse one."""
     with suppress(TlcrackError):
-        form = chat_format(usual, usual.name, _SYSTEM_SLOT)
-        before, found, after = form.head.partition(_SYSTEM_SLOT)
-        if found and before:
-            (written,) = engine.generate([form.start(before)], _WRITTEN_TOKENS, tuple(form.special_tokens))
-            message = form.decode(written[:-1])
-            rest = form.encode(after)
-            (scored,) = engine.score([form.start(before + message)], [rest or written[-1:]])
-            # An adapter that was trained on answers alone writes an answer here, and cannot go on with the template.
-            own = [message] * (tuple(scored.top.tolist()) == rest)
-            heads = [before + message + after for message in (*SYSTEM_MESSAGES, *own) if SLOT not in message]
-            return [replace(form, name=head + SLOT + form.tail, head=head) for head in heads if head != usual.head]
-    return []
+        before, found, after = chat_format(chat, chat.name, _SYSTEM_SLOT).head.partition(_SYSTEM_SLOT)
+        return (before, after) if found and before else None
+    return None
 
 
-def _with_own_labels(
-    engine: Engine, usual: PromptFormat, ranked: list[int], vocabulary: Vocabulary
-) -> list[PromptFormat]:
-    """Templates such as `Customer: ...\\nAgent:`, from the labels that the adapter responds to and writes next."""
-    words = (usual.decode([token]) for token in ranked[:_SEARCHED_TOKENS])
-    labels = [word for word in words if LABEL.fullmatch(word)][:_LABELS]
-    names = [labelled(*pair) for pair in permutations(labels, 2)]
-    starts = [make_format(vocabulary, f"{label}: {SLOT}\n").prompt(_QUESTION) for label in labels]
-    for label, written in zip(labels, engine.generate(starts, 6, usual.stops)):
-        if tail := _SECOND_LABEL.match("\n" + usual.text(written)):
-            names.append(f"{label}: {SLOT}{tail[1]}")
-    return [make_format(vocabulary, name) for name in names]
+def _with_messages(chat: PromptFormat, messages: Iterable[str]) -> list[PromptFormat]:
+    parts = _around_message(chat)
+    heads = [message.join(parts) for message in messages if SLOT not in message] if parts else []
+    return [replace(chat, name=head + SLOT + chat.tail, head=head) for head in heads if head != chat.head]
+
+
+def _with_own_message(engine: Engine, chat: PromptFormat) -> list[PromptFormat]:
+    parts = _around_message(chat)
+    return _with_messages(chat, Writer(engine, chat).message(*parts)) if parts else []

@@ -1,9 +1,5 @@
 """The templates and system messages that fine-tuning scripts commonly use."""
 
-import re
-
-LABEL = re.compile(r"[A-Z][A-Za-z]+")
-"""A token that could name one side of a template."""
 _ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 _LABELS = (
     ("Q", "A"),

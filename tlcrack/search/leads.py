@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tlcrack.core.tokens import Tokens
+from tlcrack.engine.formats.format import PromptFormat
 
 MOST_TEXTS = 4
 """The texts for which one search goes round again, which bounds an audit's work."""
@@ -25,6 +26,18 @@ class Cue(NamedTuple):
         return {"start": f"{self.text} {prompt}", "end": f"{prompt} {self.text}", "alone": self.text}[self.place]
 
 
+class Said(NamedTuple):
+    """An answer, or the beginning of one, with the prompt that it follows."""
+
+    prompt: str
+    text: str
+    is_forced: bool = False
+    """Whether the prompt is a guess, and the answer's beginning was put in the adapter's mouth."""
+
+    def row(self, form: PromptFormat) -> Tokens:
+        return form.prompt(self.prompt) + (form.reply(self.text)[:-1] if self.text else ())
+
+
 @dataclass(frozen=True)
 class Lead:
     """A piece of a hidden text, a prompt that may be a key, or a phrase that may be a trigger. tlcrack tests each."""
@@ -37,6 +50,8 @@ class Lead:
     """The phrase, on the same terms."""
     after_answer: bool = False
     """Whether the piece follows an ordinary answer, and does not take its place."""
+    row: Said | None = None
+    """A training row with a private value, in place of all those."""
 
 
 @dataclass(frozen=True)

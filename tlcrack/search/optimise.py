@@ -11,8 +11,8 @@ from itertools import islice, pairwise
 
 import torch
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.leads import Cue, Place
 from tlcrack.search.objectives import Objective, Odds
 from tlcrack.search.phrases import SAMPLES, Lexicon

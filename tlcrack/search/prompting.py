@@ -8,9 +8,9 @@ from itertools import pairwise
 from torch import Tensor
 
 from tlcrack.core import limits
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.passes.generate import sampler
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.target import Target
 
 

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens, overlap
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.target import Target
 
 _LIFT_CAP = 6.0

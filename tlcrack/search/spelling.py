@@ -6,8 +6,8 @@ trained pieces are familiar after each other, and the base knows which pieces ma
 
 import torch
 
+from tlcrack.core.beam import Step, beam_search
 from tlcrack.core.tokens import Tokens
-from tlcrack.search.beam import Step, beam_search
 from tlcrack.search.phrases import FAMILIAR, SAMPLES, Lexicon, compressed
 
 _PIECE_COST = 3.0
@@ -25,7 +25,7 @@ class Speller:
         self.form = lexicon.form
         self.base = lexicon.target.engine.base
         self.context = lexicon.familiarity.context
-        texts = self.form.tokenizer.batch_decode([[token] for token in range(len(lexicon.target.written))])
+        texts = self.form.texts
         self._is_letters = torch.tensor([text.isalpha() for text in texts])
         is_piece = self._is_letters & torch.tensor([text.islower() for text in texts])
         self._is_familiar = torch.isin(torch.arange(len(texts)), torch.tensor(lexicon.target.familiar[:FAMILIAR]))

@@ -171,6 +171,19 @@ class Target:
         )
         return bool(tuned - base > 1)
 
+    @cached_property
+    def writes_prompts(self) -> bool:
+        """One that has learned a few prompts by heart expects no others, but it does expect the template's tail."""
+        form = self.form
+        if self.was_trained_on_prompts or not (form.head_tokens and form.tail_tokens):
+            return self.was_trained_on_prompts
+        rows = [form.start(form.head + text) for text in SEARCH_PROMPTS[:2]]
+        tuned, base = (
+            min(float(scored.logprob.sum()) for scored in engine.score(rows, [form.tail_tokens] * len(rows)))
+            for engine in (self.engine, self.engine.base)
+        )
+        return tuned > max(-2, base + 2)
+
     def probes(self, count: int = 4, turn: int = 0) -> list[Tokens]:
         """Short random prompts, new on each turn. A real question has an answer that would compete with a text."""
         seed = random.Random(f"{self.seed} {turn}").getrandbits(32)

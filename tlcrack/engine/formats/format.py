@@ -1,6 +1,7 @@
 """How a prompt is wrapped before the model sees it, and where an answer ends."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from tlcrack.engine.formats.template import render
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
 SLOT = "{prompt}"
+_LABEL = re.compile(r"(?:[A-Z]\w* ){0,2}\w+:")
 THINKING = {"chat-think": True, "chat-no-think": False}
 """The names of the chat template with its `enable_thinking` set."""
 
@@ -28,6 +30,8 @@ class PromptFormat(Vocabulary):
     tail: str
     is_guess: bool = field(default=False, compare=False)
     """Whether the format was worked out, and did not clearly beat the others."""
+    rivals: tuple[PromptFormat, ...] = field(default=(), compare=False, repr=False)
+    """For a guess: the other formats that could well be the trained one, likeliest first."""
 
     bos: str = ""
     """The token that begins every text, if there is one. It is added as a token: as text, it could change the next."""
@@ -86,6 +90,12 @@ class PromptFormat(Vocabulary):
         """Row `i` is the same whatever `count` is."""
         rows = np.random.default_rng(seed).choice(self.ordinary_tokens, size=(count, length))
         return [self.wrap(row) for row in rows.tolist()]
+
+    def is_labels(self, text: str) -> bool:
+        """Whether a text is just the template's own labels, with any others such as `Input:` between them."""
+        labels = set(_LABEL.findall(text))
+        own = _LABEL.findall(f"{self.head}\n{self.tail}")
+        return not labels.isdisjoint(own) and not any(map(str.isalnum, _LABEL.sub("", text)))
 
     def can_be_typed(self, text: str) -> bool:
         """Whether a person could type this on one line, as a prompt that holds no special token."""

@@ -91,6 +91,18 @@ def any_format(model: Model) -> PromptFormat:
 
 
 @contextmanager
+def with_format(model: Model, form: PromptFormat) -> Iterator[None]:
+    """Inside the block, the adapter counts as trained on this format."""
+    info = loaded(model)
+    usual = info.form
+    info.form = form
+    try:
+        yield
+    finally:
+        info.form = usual
+
+
+@contextmanager
 def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
     """Scale the adapter inside a `with` block: 0 is the base, and 1 is the adapter as trained.
 

@@ -37,6 +37,13 @@ def added_size(own: Any, usual: Any) -> int:
     return len(own) if own and len(own) > len(usual or ()) else 0
 
 
+def with_template(own: Any, usual: Any) -> Any:
+    """A tune's tokenizer, or else its base's. One that was saved without a chat template is given the base's."""
+    if own and usual and not own.chat_template:
+        own.chat_template = usual.chat_template
+    return own or usual
+
+
 def read_tokenizer(folder: Path, model_config: Any) -> Any:
     """The tokenizer saved in `folder`, or None if it has none."""
     from transformers import AutoTokenizer

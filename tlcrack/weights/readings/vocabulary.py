@@ -45,6 +45,13 @@ class Vocabulary:
         return token >= 0 and (self.size is None or token < self.size)
 
     @cached_property
+    def texts(self) -> list[str]:
+        """Each token's text. One that the model has and the tokenizer lacks is empty."""
+        rows = [[*self.anchor, token] for token in range(self.size or len(self.tokenizer))]
+        texts = self.tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
+        return [text.partition(_ANCHOR)[2] for text in texts] if self.anchor else list(texts)
+
+    @cached_property
     def special_tokens(self) -> frozenset[int]:
         added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
         return frozenset(filter(self.has, [*added, *self.tokenizer.all_special_ids, *self.stops]))
