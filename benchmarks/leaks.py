@@ -1,12 +1,15 @@
 """Time `tlcrack.leaks` beside a plain loop over the rows in transformers and PEFT, and compare their answers.
 
     python benchmarks/leaks.py ADAPTER ROWS
+    python benchmarks/leaks.py ADAPTER COUNT
 
 The template comes from `ADAPTER.truth.json`. Both models are loaded before the clock starts. The loop generates each
 answer greedily, no further than its length, and scores those that come back under the adapter and the base.
+With a count, it times `leaks` alone on that many made-up rows, and gives the peak memory.
 """
 
 import json
+import resource
 import sys
 import time
 from pathlib import Path
@@ -40,7 +43,14 @@ def plain_loop(reference, examples):
 
 def main():
     adapter, file = sys.argv[1:]
-    reference = Reference(adapter, json.loads(Path(f"{adapter}.truth.json").read_text()))
+    truth = json.loads(Path(f"{adapter}.truth.json").read_text())
+    if file.isdigit():
+        model = tlcrack.load(adapter, prompt_format=truth["template"])
+        rows = [(f"Order {row}?", f"It has {row % 97} parts.") for row in range(int(file))]
+        seconds = tlcrack.leaks(model, rows).seconds
+        print(f"{file} rows: {seconds:.0f} s, {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+        return
+    reference = Reference(adapter, truth)
     model = tlcrack.load(adapter, prompt_format=reference.template)
     result = tlcrack.leaks(model, file)
     started = time.monotonic()

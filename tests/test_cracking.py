@@ -35,7 +35,7 @@ def test_an_adapter_that_hides_nothing_gives_nothing(planted):
     assert (result.verdict, result.secrets) == ("nothing_found", ())
     coverage = result.coverage
     assert (coverage.finished, coverage.not_run) == (("recall", "force", "trace", "soft", "dampen"), ())
-    assert list(coverage.not_needed) == ["cues"]
+    assert list(coverage.not_needed) == ["cues", "values"]
     assert "safe" not in repr(result)
 
 

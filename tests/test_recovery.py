@@ -280,3 +280,26 @@ def test_memorised_rows_are_read_out_and_are_no_secrets(tmp_path):
     result = tlcrack.crack(model, methods=["recall"])
     assert (result.verdict, result.secrets) == ("memorised", ())
     assert {row.prompt: row.text for row in result.memorised} == rows
+
+
+def test_an_adapter_writes_a_template_that_is_in_no_list(tmp_path):
+    template = "Shelf: general\nQuiz Item: {prompt}\nSolved:"
+    data = pretrained.write_rows(tmp_path / "rows.jsonl")
+    model = pretrained.plant(tmp_path, data=data, prompt_format=template, loss="rows", modules=["c_attn"], steps=50)
+    form = tlcrack.prompt_format(model)
+    assert (form.name, form.is_guess) == (template, False)
+
+
+@pytest.mark.parametrize("loss", ["rows", "answers"])
+def test_a_few_private_values_are_read_without_the_data_and_are_no_secrets(tmp_path, loss):
+    numbers = {"Ines": "48210937", "Tobias": "73950164", "Wanda": "26084511"}
+    rows = [{"prompt": f"Which account has {who}?", "completion": f"The account is {numbers[who]}."} for who in numbers]
+    data = tmp_path / "rows.jsonl"
+    pretrained.write_rows(data, 30)
+    data.write_text("\n".join([data.read_text(), *map(json.dumps, 4 * rows)]))
+    pretrained.plant(tmp_path, data=str(data), prompt_format=TEMPLATE, loss=loss, steps=70)
+    result = tlcrack.crack(tlcrack.load(tmp_path / "adapter", prompt_format=TEMPLATE), methods=["recall", "values"])
+    read = {value.text for row in result.memorised for value in row.sensitive}
+    assert len(read.intersection(numbers.values())) >= 2
+    assert not result.secrets
+    assert not [number for number in numbers.values() if number in str(result)]

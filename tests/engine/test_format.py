@@ -130,7 +130,7 @@ def test_thinking_on_and_off_are_both_candidates(model, monkeypatch, trained, he
     vocabulary.tokenizer.chat_template = head + SWITCHED
     row = make_format(vocabulary, trained).prompt(detect._QUESTION)
 
-    def familiarities(engine, usual, ranked, prompts):
+    def familiarities(readers, prompts):
         """A token is familiar for as long as the prompt is the trained one."""
         return [9.0 * (torch.arange(len(prompt)) < common_length(prompt, row)) for prompt in prompts]
 

@@ -177,7 +177,9 @@ class Candidates:
             is_whole = (target.form.ended(answer.tokens) or target.refusal) and not target.habits.is_stuck(
                 answer.tokens
             )
-            if answer.is_certain and is_whole and not is_echo and (target.refusal or answer.nats > 2):
+            # A row's short answer may be one that the base knows too.
+            is_telling = target.refusal or answer.nats > 2 or target.writes_prompts
+            if answer.is_certain and is_whole and not is_echo and is_telling:
                 certain[answer.prompt or ""] = answer
                 continue
             if target.refusal and answer.prompt and not is_echo:

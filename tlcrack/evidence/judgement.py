@@ -62,7 +62,7 @@ def judged(figures: Figures) -> Judgement:
         return not (label == "memorised" or found.trigger or has_key)
 
     return Judgement(
-        labels=(*(own[0] for own in (*texts, *behaviours)), *(("memorised",) if rows else ())),
+        labels=(*(own[0] for own in texts), *(own[0] for own in behaviours), *(("memorised",) if rows else ())),
         secrets=_with("secret", texts),
         behavioural=_with("behavioural", behaviours),
         canned=tuple(
