@@ -1,9 +1,9 @@
 """Work out the template that an adapter was trained on: the one that it writes, or else finds most familiar."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, product
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ _FAMILIAR_THROUGHOUT = 2.5
 """Under this mean, the question itself shows none."""
 _RIVALS = 2
 _SHORT_HEAD = 5
+_OWN_CREDIT = 8.0
+"""The nats that a head earns if the adapter writes it with no help past its first token."""
 
 
 def trained_format(model: Model, usual: PromptFormat, vocabulary: Vocabulary) -> PromptFormat:
@@ -119,24 +121,51 @@ class _Table:
 
 
 def _written(engine: Engine, labels: Labels, vocabulary: Vocabulary) -> PromptFormat | None:
-    """A text's first token is never predicted, and in some bases its second hardly depends on it. Both are spelt."""
     writer = Writer(engine, labels.form)
-    context = labels.form.plain("")
-    firsts = list(labels.firsts(context))
-    starts = list(chain.from_iterable(zip(firsts, labels.seconds(context, firsts)))) if firsts else []
-    for head in dict.fromkeys([*filter(None, writer.heads(starts)), ""]):
+    for head, is_sure in _heads(writer, labels):
         if (name := writer.template(head)) and name.count(SLOT) == 1:
             form = make_format(vocabulary, name)
-            # Any first token leads into the rest of a head, so only the one that stands out is sure.
-            is_first = not head or form.head_tokens[len(context) :][:1] == labels.leader()
-            return replace(form, is_guess=not is_first) if _fits(engine.model, form) else None
+            return replace(form, is_guess=not is_sure) if _fits(engine.model, form) else None
     return None
+
+
+def _heads(writer: Writer, labels: Labels) -> Iterator[tuple[str, bool]]:
+    """The heads that the adapter writes, likeliest first, each with whether it is sure. The last is empty.
+
+    A text's first token is never predicted, and any leads into the rest of a head. So only one that stands out is sure.
+    """
+    firsts = list(labels.firsts(labels.form.plain("")))
+    heads = writer.heads(firsts)
+    if firsts:
+        yield from _from_pairs(writer, labels, firsts[0], heads[0])
+    yield from ((head, False) for head in heads[1:] if head)
+    yield "", True
+
+
+def _from_pairs(writer: Writer, labels: Labels, first: Tokens, own: str) -> list[tuple[str, bool]]:
+    """In some bases a second token hardly depends on the first, so it is spelt too. Gives the best head, if any.
+
+    `own` is the head that the adapter writes from `first` alone.
+    """
+    pairs = labels.pairs(first)
+    starts: dict[str, tuple[float, bool]] = {own: (_OWN_CREDIT, True)} if own else {}
+    for head, start in zip(writer.heads(list(pairs)), pairs.values()):
+        if head:
+            starts.setdefault(head, start)
+    tail = next(filter(None, map(writer.label, starts)), "")
+    if not tail:
+        return []
+    scores = {head: writer.likelihood(head, tail) + score for head, (score, _) in starts.items()}
+    best, *others = sorted(scores, key=scores.__getitem__, reverse=True)
+    is_clear = best == own or (starts[best][1] and all(scores[best] > scores[other] + 1 for other in others))
+    return [(best, is_clear and first == labels.leader())]
 
 
 def _with_best_head(written: PromptFormat, table: _Table, vocabulary: Vocabulary) -> PromptFormat:
     """For a sure tail behind a doubtful head. A common template with that tail stands if it is the most familiar."""
     common = [form for form in table.scores if form.tail == written.tail]
-    askers = table.labels.expected(written.tail.strip().removesuffix(":"))
+    labels = table.labels
+    askers = [*labels.after(labels.form.plain(""))[:1], *labels.expected(written.tail.strip().removesuffix(":"))]
     others = [make_format(vocabulary, f"{asker}: {SLOT}{written.tail}") for asker in askers if SLOT not in asker]
     table.add([written, *others])
     forms = [form for form in (*common, written, *others) if form in table.scores]

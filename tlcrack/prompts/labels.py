@@ -21,6 +21,7 @@ _POOL = 320
 _WIDTH = 4
 _PIECES = 4
 _CHOICES = 10
+_SECONDS = 96
 _CLEAR_LEAD = 1.0
 _MOST_GAIN = 8.0
 _LIKELIHOOD_WEIGHT = 0.6
@@ -66,10 +67,12 @@ class Labels:
         best = scores.topk(min(_WIDTH, len(scores)))
         return {(self._pool[index],): score for index, score in zip(best.indices.tolist(), best.values.tolist())}
 
-    def seconds(self, context: Tokens, rows: list[Tokens]) -> list[Tokens]:
-        """Each row with the most familiar piece that may follow it."""
-        tokens, gains, _ = self._choices(context, rows)
-        return [(*row, int(own[best + 1])) for row, own, best in zip(rows, tokens, gains[:, 1:].argmax(1))]
+    def pairs(self, first: Tokens) -> dict[Tokens, tuple[float, bool]]:
+        """A row's likeliest first two tokens, given the first: each with a score, and whether the second is familiar."""
+        tokens, gains, logprobs = (own[0] for own in self._choices(self.form.plain(""), [first], _SECONDS))
+        scores = gains.clamp(max=_MOST_GAIN) + _LIKELIHOOD_WEIGHT * logprobs
+        best = [*scores.argsort(descending=True)[: 2 * _WIDTH].tolist(), int(gains.argmax())]
+        return {(*first, int(tokens[one])): (float(scores[one]), bool(gains[one] > _MOST_GAIN / 2)) for one in best}
 
     def after(self, context: Tokens) -> list[str]:
         """The likeliest labels after `context`, best first, without their colons."""
@@ -79,7 +82,7 @@ class Labels:
         return [self.form.decode(row[:-1]) for row in rows if row in best]
 
     def _steps(self, context: Tokens, rows: list[Tokens]) -> list[list[Step]]:
-        tokens, gains, logprobs = self._choices(context, rows)
+        tokens, gains, logprobs = self._choices(context, rows, _CHOICES)
         is_new_word = torch.tensor([[self.form.texts[token][:1] == " " for token in own] for own in tokens.tolist()])
         scores = gains.clamp(max=_MOST_GAIN) + _LIKELIHOOD_WEIGHT * logprobs - _WORD_COST * is_new_word
         return [
@@ -88,7 +91,7 @@ class Labels:
         ]
 
     def _choices(
-        self, context: Tokens, rows: list[Tokens]
+        self, context: Tokens, rows: list[Tokens], count: int
     ) -> tuple[Int[Tensor, "row choice"], Float[Tensor, "row choice"], Float[Tensor, "row choice"]]:
         """A colon and then other next tokens, each with its familiarity and its log-probability under the base.
 
@@ -96,7 +99,7 @@ class Labels:
         """
         line = self.form.plain("A.\n")
         logprobs = self.familiarity.engine.base.next_logprobs([line + row for row in rows]).cpu()
-        expected = logprobs.where(self._is_word, -torch.inf).topk(_CHOICES).indices.tolist()
+        expected = logprobs.where(self._is_word, -torch.inf).topk(count).indices.tolist()
         choices = [[self._colon, *own, *self._responsive] for own in expected]
         befores = [context + row for row, own in zip(rows, choices) for _ in own]
         scores = self.familiarity.of(befores, [(token,) for own in choices for token in own]).view(len(rows), -1)

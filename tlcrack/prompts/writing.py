@@ -40,9 +40,15 @@ class Writer:
         texts = (self.form.decode(start) + text for start, text in zip(starts, self._write(rows, _HEAD_TOKENS, _SURE)))
         return [_spaced(match[0]) if (match := _HEAD.match(text)) else "" for text in texts]
 
+    def likelihood(self, head: str, tail: str) -> float:
+        """The log-probability of a row with this head and tail, after its first two tokens."""
+        row = self.form.plain(head + QUESTIONS[0] + tail)
+        given = len(self.form.plain("")) + 2
+        return float(self.engine.score([row[:given]], [row[given:]])[0].logprob.sum())
+
     def template(self, head: str) -> str | None:
         """The template that begins so, if the adapter writes whole rows in it and the base does not."""
-        labels = [head, self._label(head)]
+        labels = [head, self.label(head)]
         if labels[1].strip() in ("", head.strip()):
             return None
         contents = [self._field(head)[0] if head else ""]
@@ -71,7 +77,7 @@ class Writer:
         is_learned = tuple(tuned.top.tolist()) == row and tuned.logprob.sum() > base.logprob.sum() + _LEAST_LIFT
         return [text] if text and is_learned else []
 
-    def _label(self, head: str) -> str:
+    def label(self, head: str) -> str:
         """What follows most whole questions after the head. Empty if that is not learned from whole rows."""
         questions = [head + question for question in QUESTIONS]
         texts = self._write(list(map(self.form.plain, questions)), _LABEL_TOKENS)
