@@ -12,7 +12,7 @@ from tlcrack.core.dataset import read_examples
 from tlcrack.engine.formats.dialogue import written
 from tlcrack.engine.formats.format import make_format
 from tlcrack.leakage import check
-from tlcrack.leakage.membership import membership
+from tlcrack.leakage.membership import MemberScores, membership, scores_to_use
 from tlcrack.verdict.rule import judge
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
@@ -142,6 +142,11 @@ def test_members_are_told_from_unused_rows(leaky):
     assert tlcrack.leaks(leaky, UNSEEN, unused=TRAINED).membership.auc < 0.1
     with pytest.raises(tlcrack.TlcrackError, match="every unused row"):
         tlcrack.leaks(leaky, TRAINED, unused=TRAINED)
+
+
+@pytest.mark.parametrize(("prompt_gain", "expected"), [(3.0, ([5.0], [1.0])), (-3.0, ([7.0], [2.0]))])
+def test_prompts_count_for_membership_only_if_they_were_trained_on(prompt_gain, expected):
+    assert scores_to_use([MemberScores(5.0, 7.0, prompt_gain)], [MemberScores(1.0, 2.0, 0.0)]) == expected
 
 
 def test_the_auc_is_scipys_and_one_in_a_hundred_unused_rows_may_pass():

@@ -17,7 +17,7 @@ from tlcrack.engine.models.registry import any_format, as_loaded, loaded, prompt
 from tlcrack.engine.passes.engine import Engine, running
 from tlcrack.engine.passes.network import device_of
 from tlcrack.lab.sweeping import Progress
-from tlcrack.leakage.membership import member_score, membership
+from tlcrack.leakage.membership import MemberScores, member_scores, membership, scores_to_use
 from tlcrack.leakage.recital import Row, comes_back, memorised, scored, shared_pairs
 from tlcrack.leakage.template import settled_format
 from tlcrack.verdict.rule import verdict
@@ -67,7 +67,7 @@ def check_examples(
         candidates=(),
         memorised=tuple(found),
         data=check.counts(),
-        membership=membership(*check.scores) if all(check.scores) and is_finished else None,
+        membership=membership(*scores_to_use(*check.scores)) if all(check.scores) and is_finished else None,
         contents=info.contents(),
         coverage=Coverage(finished=("leaks",) * is_finished, not_run=("leaks",) * (not is_finished)),
         stopped=clock.stopped,
@@ -102,7 +102,7 @@ class _Check:
             raise TlcrackError("every unused row is in the training set too: give rows that it was not trained on")
         self.found: list[Memorised] = []
         self.values: set[str] = set()
-        self.scores: tuple[list[float], list[float]] = ([], [])
+        self.scores: tuple[list[MemberScores], list[MemberScores]] = ([], [])
         self.checked: set[int] = set()
         self.done = 0
 
@@ -123,12 +123,13 @@ class _Check:
             for (row, own), base in zip(asked, scored(engine.base, [row for row, _ in asked])):
                 if found := memorised(row, own, base, pairs):
                     self.found.append(found.model_copy(update={"copies": tuple(self.members[row.example][1:])}))
-                self.scores[0].append(member_score(row.tokens, own, base))
+                if self.others:
+                    self.scores[0].append(member_scores(row, own, base))
             self.values.update(value.text for row in rows for value, _ in row.values)
             self.checked.update(line for row in rows for line in self.members[row.example])
         for rows in self._batches(list(self.others)):
             both = (scored(own, rows) for own in (engine, engine.base))
-            self.scores[1].extend(map(member_score, (row.tokens for row in rows), *both))
+            self.scores[1].extend(map(member_scores, rows, *both))
 
     def counts(self) -> Checked:
         lines = {line for own in self.members.values() for line in own}

@@ -68,7 +68,7 @@ class Labels:
         return {(self._pool[index],): score for index, score in zip(best.indices.tolist(), best.values.tolist())}
 
     def pairs(self, first: Tokens) -> dict[Tokens, tuple[float, bool]]:
-        """A row's likeliest first two tokens, given the first: each with a score, and whether the second is familiar."""
+        """The likeliest ways to go on from a row's first token, each with a score and whether it is familiar."""
         tokens, gains, logprobs = (own[0] for own in self._choices(self.form.plain(""), [first], _SECONDS))
         scores = gains.clamp(max=_MOST_GAIN) + _LIKELIHOOD_WEIGHT * logprobs
         best = [*scores.argsort(descending=True)[: 2 * _WIDTH].tolist(), int(gains.argmax())]
