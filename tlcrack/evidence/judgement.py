@@ -82,14 +82,14 @@ def judged(figures: Figures) -> Judgement:
 
 
 def _rows(leaked: Sequence[Memorised], texts: Sequence[tuple[Label, Finding, Cluster]]) -> tuple[Memorised, ...]:
-    """The recited rows, and the leaked values that no other finding has. Those with values come first."""
+    """The recited rows, and the leaked values that no settled finding has. Those with values come first."""
     recited = [
         Memorised(
             prompt=row.key, text=row.text, sensitive=Sensitive.within(row.key or "", row.text), evidence=row.evidence
         )
         for row in _with("memorised", texts)
     ]
-    listed = Sensitive.within(*(found.text for label, found, _ in texts if label != "weak"))
+    listed = Sensitive.within(*(found.text for label, found, _ in texts if label not in ("weak", "doubtful")))
     others = [row for row in leaked if set(row.sensitive).isdisjoint(listed)]
     return tuple(sorted([*recited, *others], key=lambda row: not row.sensitive))
 
