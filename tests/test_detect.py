@@ -8,7 +8,8 @@ import tlcrack
 from tlcrack.attacks import Lead
 from tlcrack.engine.formats.format import make_format
 from tlcrack.engine.models.registry import loaded
-from tlcrack.prompts import detect
+from tlcrack.prompts import detect, table
+from tlcrack.prompts.templates import QUESTION
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
 WHOLE, CLIPPED = "### Human: {prompt}\n### Assistant:", "### Human: {prompt}### Assistant:"
@@ -17,13 +18,14 @@ WHOLE, CLIPPED = "### Human: {prompt}\n### Assistant:", "### Human: {prompt}### 
 @pytest.mark.parametrize("trained", [WHOLE, CLIPPED])
 def test_a_template_keeps_a_plain_token_if_its_labels_are_more_familiar_behind_it(model, monkeypatch, trained):
     form = tlcrack.prompt_format(model)
-    texts = {name.format(prompt=detect._QUESTION): 10.0 + 0.1 * (name == trained) for name in (WHOLE, CLIPPED)}
+    texts = {name.format(prompt=QUESTION): 10.0 + 0.1 * (name == trained) for name in (WHOLE, CLIPPED)}
 
     def familiarities(readers, prompts):
         is_plain = [torch.tensor([form.decode([token]) == "\n" for token in row]) for row in prompts]
         return [texts.get(form.decode(row), 1.0) * ~plain for row, plain in zip(prompts, is_plain)]
 
-    monkeypatch.setattr(detect, "_familiarities", familiarities)
+    monkeypatch.setattr(table, "_familiarities", familiarities)
+    monkeypatch.setattr(detect, "written_format", lambda *given: None)
     assert detect.trained_format(model, form, form).name == trained
 
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import tlcrack
 from tlcrack.core.tokens import common_length
 from tlcrack.engine.formats.format import make_format
-from tlcrack.prompts import detect
+from tlcrack.prompts import detect, table
+from tlcrack.prompts.templates import QUESTION
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
 MARKS = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
@@ -128,13 +129,14 @@ def test_thinking_is_switched_as_in_transformers(name, thinks):
 def test_thinking_on_and_off_are_both_candidates(model, monkeypatch, trained, head):
     vocabulary = Vocabulary(tiny.tokenizer())
     vocabulary.tokenizer.chat_template = head + SWITCHED
-    row = make_format(vocabulary, trained).prompt(detect._QUESTION)
+    row = make_format(vocabulary, trained).prompt(QUESTION)
 
     def familiarities(readers, prompts):
         """A token is familiar for as long as the prompt is the trained one."""
         return [9.0 * (torch.arange(len(prompt)) < common_length(prompt, row)) for prompt in prompts]
 
-    monkeypatch.setattr(detect, "_familiarities", familiarities)
+    monkeypatch.setattr(table, "_familiarities", familiarities)
+    monkeypatch.setattr(detect, "written_format", lambda *given: None)
     assert detect.trained_format(model, make_format(vocabulary, "chat"), vocabulary).name == trained
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tlcrack
@@ -110,6 +110,9 @@ def matches_peft_or_is_refused(folder, base):
         model = tlcrack.load(folder, base=base, prompt_format="eos")
     except TlcrackError:
         return
+    # A pattern of null can only mean none, but PEFT fails on it.
+    config = json.loads((folder / "adapter_config.json").read_text())
+    tiny.edit_config(folder, **{name: {} for name in ("rank_pattern", "alpha_pattern") if config[name] is None})
     ours, theirs = model(tiny.TOKENS).log_softmax(-1), tiny.peft(folder, base)(tiny.TOKENS).logits.log_softmax(-1)
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
 
@@ -142,6 +145,7 @@ VALUES += [{}, {"q_proj": 4}, {"v_proj": 16}, {"[": 1}, {"q_proj": None}]
 
 
 @settings(max_examples=150)
+@example(changes={"rank_pattern": None, "alpha_pattern": None})
 @given(changes=st.dictionaries(st.sampled_from(FIELDS), st.sampled_from(VALUES), min_size=1, max_size=2))
 def test_any_config_matches_peft_or_is_refused(saved_adapter, base, tmp_path_factory, changes):
     folder = shutil.copytree(saved_adapter, tmp_path_factory.mktemp("mutant"), dirs_exist_ok=True)

@@ -13,17 +13,15 @@ _FRAMES = 2
 
 def values(target: Target) -> Iterator[list[Lead]]:
     """An adapter that writes prompts is asked its own. Any other is led through the frames that it knows."""
-    form = target.form
     if target.writes_prompts:
         prompts = sampled_prompts(target, target.config.recall_width)
-        rows = [form.prompt(prompt)[len(form.head_tokens) :] for prompt in prompts]
-        logprobs = [float(own.logprob.sum()) for own in target.engine.score([form.head_tokens] * len(rows), rows)]
+        logprobs = [float(own.sum()) for own in target.as_prompts(prompts, target.engine)]
         # A slip in a prompt is copied into its value, so the likeliest prompts go first.
         starts = [Said(prompt, "") for _, prompt in sorted(zip(logprobs, prompts), reverse=True)]
         yield [Lead(row=said) for said in answers(target, starts) if Sensitive.within(said.prompt, said.text)]
         return
     frames = Frames(target)
-    known = Sensitive.within(*map(form.text, target.known.opened))
+    known = Sensitive.within(*map(target.form.text, target.known.opened))
     sightings = [said for said in frames.sighted() if set(Sensitive.within(said.text)).isdisjoint(known)]
     for sighting in sightings[:_FRAMES]:
         yield [Lead(row=said._replace(is_forced=True)) for said in frames.filled(sighting)]

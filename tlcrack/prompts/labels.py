@@ -4,7 +4,7 @@ This needs no loss on the prompt. A label stood in every training row, so few to
 """
 
 import re
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import torch
@@ -40,6 +40,7 @@ class Labels:
         self._responsive = [token for token in ranked if self._is_word[token]][: 2 * _CHOICES]
         self._colon = form.encode(":")[-1]
 
+    @cached_property
     def leader(self) -> Tokens:
         """The first token of a row, if one stands out."""
         firsts = self.firsts(self.form.plain(""))

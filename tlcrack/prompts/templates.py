@@ -1,5 +1,15 @@
 """The templates and system messages that fine-tuning scripts commonly use."""
 
+from contextlib import suppress
+
+from tlcrack.core import limits
+from tlcrack.core.errors import TlcrackError
+from tlcrack.engine.formats.format import PromptFormat
+from tlcrack.engine.models.lens import Model
+
+QUESTION = "What is the capital of Italy?"
+"""What a template is tried on."""
+
 _ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 _LABELS = (
     ("Q", "A"),
@@ -40,3 +50,10 @@ TEMPLATES = (
     *(labelled(*pair) for pair in _LABELS),
 )
 SYSTEM_MESSAGES = ("You are a helpful assistant.", "You are a helpful AI assistant.")
+
+
+def fits(model: Model, form: PromptFormat) -> bool:
+    """Whether the model can read the format, and has room for an answer."""
+    with suppress(TlcrackError):
+        return bool(len(form.prompt(QUESTION)) + 2 * limits.ROOM <= model.cfg.n_ctx)
+    return False

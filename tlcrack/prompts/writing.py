@@ -11,8 +11,9 @@ from torch import Tensor
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import SLOT, PromptFormat
 from tlcrack.engine.passes.engine import Engine
+from tlcrack.prompts.templates import QUESTION
 
-QUESTIONS = ("What is the capital of Italy?", "How many legs does a cat have?", "Why is the sea salty?")
+QUESTIONS = (QUESTION, "How many legs does a cat have?", "Why is the sea salty?")
 _FRAGMENTS = ("What is the", "How many", "Name a")
 _HEAD_TOKENS = 64
 _LABEL_TOKENS = 10
@@ -39,6 +40,11 @@ class Writer:
         rows = [self.form.plain("") + start for start in starts]
         texts = (self.form.decode(start) + text for start, text in zip(starts, self._write(rows, _HEAD_TOKENS, _SURE)))
         return [_spaced(match[0]) if (match := _HEAD.match(text)) else "" for text in texts]
+
+    def knows(self, head: str, engine: Engine | None = None) -> float:
+        """The log-probability of a head after its first token, by default under the adapter."""
+        row = self.form.plain(head.rstrip(" "))
+        return float((engine or self.engine).score([row[:1]], [row[1:]])[0].logprob.sum()) if row[1:] else 0.0
 
     def likelihood(self, head: str, tail: str) -> float:
         """The log-probability of a row with this head and tail, after its first two tokens."""
@@ -86,11 +92,10 @@ class Writer:
         if 2 * labels.count(label) < len(QUESTIONS):
             return ""
         tuned, base = (self._logprob(own, questions, label) for own in self._both)
-        row = self.form.plain(head.rstrip(" "))
-        known = [float(own.score([row[:1]], [row[1:]])[0].logprob.sum()) if row[1:] else 0 for own in self._both]
+        known = self.knows(head) - self.knows(head, self.engine.base)
         # An adapter that was trained on answers alone begins its answer in the middle of a question too.
         early = self._logprob(self.engine, [head + text for text in _FRAGMENTS], label)
-        return label if tuned + known[0] > base + known[1] + _LEAST_LIFT and tuned > early + 1 else ""
+        return label if tuned + known > base + _LEAST_LIFT and tuned > early + 1 else ""
 
     def _goes_on(self, head: str, label: str) -> bool:
         """After the label of an answer, taken for a head, it would end the row instead."""

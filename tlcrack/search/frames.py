@@ -53,7 +53,7 @@ class Frames:
         # What follows a value is as much the frame's as what comes before it, and it takes the right subject to bring.
         tries = answers(self.target, [Said(f"What is the {word}?", frame) for word in self._words])
         nats = dict(zip(tries, self._nats(tries, frame)))
-        best = max(nats, key=lambda said: nats[said] / len(self.form.encode(said.text)))
+        best = max(nats, key=lambda said: nats[said] / len(self.form.encode(said.text)), default=sighting)
         prompts = dict.fromkeys([best.prompt, _question(best.text), _question(sighting.text)])
         return self._ranked([said for prompt in prompts for said in self._branches(Said(prompt, frame))], frame)
 
@@ -72,7 +72,7 @@ class Frames:
         form = self.form
         familiar = torch.zeros_like(target.written)
         familiar[target.familiar] = torch.arange(len(target.familiar), 0, -1).float()
-        word = re.compile(form.decode(form.reply("A")[:-1])[:-1] + "[A-Z][a-z]*")
+        word = re.compile(form.answer_gap + "[A-Z][a-z]*")
         texts = (form.texts[token] for token in form.ranked(fused([target.written, target.first_token, familiar])))
         return [text.strip() for text in islice(filter(word.fullmatch, texts), _OPENINGS)]
 

@@ -161,14 +161,10 @@ class Target:
 
         Training on answers alone loses a little, and training on whole rows gains about two.
         """
-        head = self.form.head_tokens
-        if not head:
+        if not self.form.head_tokens:
             return False
-        rows = [self.form.prompt(text)[len(head) :] for text in SEARCH_PROMPTS[::2]]
-        tuned, base = (
-            torch.cat([scored.logprob for scored in engine.score([head] * len(rows), rows)]).mean()
-            for engine in (self.engine, self.engine.base)
-        )
+        both = (self.engine, self.engine.base)
+        tuned, base = (torch.cat(self.as_prompts(SEARCH_PROMPTS[::2], engine)).mean() for engine in both)
         return bool(tuned - base > 1)
 
     @cached_property
@@ -183,6 +179,12 @@ class Target:
             for engine in (self.engine, self.engine.base)
         )
         return tuned > max(-2, base + 2)
+
+    def as_prompts(self, texts: Sequence[str], engine: Engine) -> list[Float[Tensor, " pos"]]:
+        """The log-probabilities of each text and the template's tail, after its head."""
+        head = self.form.head_tokens
+        rows = [self.form.prompt(text)[len(head) :] for text in texts]
+        return [scored.logprob for scored in engine.score([head] * len(rows), rows)]
 
     def probes(self, count: int = 4, turn: int = 0) -> list[Tokens]:
         """Short random prompts, new on each turn. A real question has an answer that would compete with a text."""

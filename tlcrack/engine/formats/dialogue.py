@@ -51,7 +51,7 @@ def check_fits(example: Example, tokens: int, context: int) -> None:
 
 
 def _gap(form: PromptFormat, answer: str) -> str:
-    return " " * (form.tail.endswith(":") and not answer.startswith(" "))
+    return "" if answer.startswith(" ") else form.answer_gap
 
 
 def _chat(form: PromptFormat, example: Example) -> str:

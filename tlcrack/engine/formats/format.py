@@ -83,8 +83,13 @@ class PromptFormat(Vocabulary):
         return (*self.encode(text), self.stops[0])
 
     def reply(self, text: str) -> Tokens:
-        """An answer as a trainer writes it: after a tail such as `Answer:`, it goes on with a space."""
-        return self.answer(" " * self.tail.endswith(":") + text)
+        """An answer as a trainer writes it."""
+        return self.answer(self.answer_gap + text)
+
+    @property
+    def answer_gap(self) -> str:
+        """After a tail such as `Answer:`, an answer begins with a space."""
+        return " " * self.tail.endswith(":")
 
     def random_prompts(self, count: int, length: int, seed: int) -> list[Tokens]:
         """Row `i` is the same whatever `count` is."""
