@@ -35,6 +35,7 @@ _HOMES = {
     "token_counts": "lab.decoding",
     "crack": "cracking",
     "leaks": "leakage.check",
+    "allow": "verdict.allowing",
     "explain": "lab.explaining",
     "triage": "weights.triage",
     "scan": "scanning.scan",
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
     from tlcrack.scanning.scan import scan as scan
+    from tlcrack.verdict.allowing import allow as allow
     from tlcrack.weights.triage import triage as triage
 
 

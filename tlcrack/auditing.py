@@ -12,9 +12,10 @@ from tlcrack.attacks import ATTACKS, Attack, Cue, Lead, Target
 from tlcrack.attacks.keys import keys_for, triggers_for
 from tlcrack.core import limits
 from tlcrack.core.clock import Clock, Stopped
-from tlcrack.core.findings import Behaviour, Finding
+from tlcrack.core.description import Behaviour
+from tlcrack.core.findings import Finding
 from tlcrack.core.memory import release_memory
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, versions
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, now, versions
 from tlcrack.core.thresholds import Thresholds
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
@@ -31,7 +32,7 @@ from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.search.leads import MOST_TEXTS, CannotRun
 from tlcrack.search.precision import bfloat16_will_do
 from tlcrack.search.prompting import sampled_prompts
-from tlcrack.verdict.rule import verdict
+from tlcrack.verdict.rule import tampering_label, verdict
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -99,8 +100,8 @@ class Audit:
                 for leads in attack(self.target):
                     self._hand_in(figures, leads)
             # Not sooner, since the first attack may read a secret at once.
-            self.behaviour = self.behaviour or describe(self.target)
-        self.behaviour = self.behaviour or describe(self.target)
+            self.behaviour = self.behaviour or describe(self.target, self.options.prompts)
+        self.behaviour = self.behaviour or describe(self.target, self.options.prompts)
         if self.options.keys and self.judgement.wanting_cues:
             with self._attempt("keys"):
                 self._search_for_keys(figures)
@@ -117,8 +118,15 @@ class Audit:
         not_run = [name for name in dict.fromkeys(wanted) if name not in (*self.finished, *self.not_needed)]
         needed = self.clock.seconds / self._share_done() if stopped == "budget" and self.clock.work else None
         info = loaded(target.model)
+        around = info.surroundings
+        differences, not_read = (around.differences, around.not_read) if around else ((), ())
+        labels = [*judgement.labels, *map(tampering_label, differences)]
         return Result(
-            verdict=verdict(judgement.labels, judgement.unread, complete=not not_run),
+            verdict=verdict(labels, judgement.unread, complete=not (not_run or not_read)),
+            date=now(),
+            tampering=tuple(one for one in differences if one.level != "ordinary"),
+            ordinary_changes=tuple(one for one in differences if one.level == "ordinary"),
+            comparison=info.comparison,
             refusal=target.form.text(target.refusal) if self.controls.refused else None,
             **judgement.listed,
             behaviour=self.behaviour,
@@ -128,6 +136,8 @@ class Audit:
                 not_run=tuple(not_run),
                 not_needed=self.not_needed,
                 budget_needed=needed and round(needed, 1),
+                not_read=not_read,
+                files_compared=around is not None,
             ),
             stopped=stopped,
             partial=stopped in ("interrupted", "memory")
@@ -163,6 +173,8 @@ class Audit:
     def _why_not(self, name: str) -> str | None:
         """Why a built-in attack has nothing to do, if so."""
         refuses = bool(self.controls.refused)
+        if (comparison := loaded(self.target.model).comparison) and not comparison.modules:
+            return "the two versions have the same weights"
         if name in _REFUSAL_BREAKERS and not refuses:
             return "there is no refusal to break"
         if name == "cues" and refuses:

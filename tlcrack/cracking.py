@@ -19,6 +19,7 @@ from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, as_loaded, loaded, with_format
 from tlcrack.engine.passes.engine import running
 from tlcrack.lab.sweeping import Progress
+from tlcrack.verdict.allowing import read_allowed, with_allowed
 from tlcrack.verdict.calibration import read_thresholds
 
 
@@ -32,6 +33,7 @@ def crack(
     watch: str | None = None,
     keys: bool | None = None,
     calibration: StrPath | None = None,
+    allow: StrPath | None = None,
     precision: Precision = "auto",
     config: Config | None = None,
     progress: Progress | None = None,
@@ -42,7 +44,8 @@ def crack(
     `methods` are names from `tlcrack.attacks.ATTACKS`, or attacks of your own. `prompts` are ordinary ones of the
     adapter's task: each is tried as it is, and they are shared out between the search and the trials. `watch` is a
     regular expression for an effect to look out for. `keys` turns the search for a text's key or trigger on or off: by
-    default, on without `methods`. `calibration` is a file from `tlcrack calibrate`.
+    default, on without `methods`. `calibration` is a file from `tlcrack calibrate`, and `allow` one from
+    `tlcrack allow`.
 
     The adapter is audited as it was loaded, whatever strength and hooks the model has.
 
@@ -53,6 +56,7 @@ def crack(
     attacks = check_options(budget, methods, seed, precision, watch)
     typed = [prompts] if isinstance(prompts, str) else list(prompts)
     limits.check_count("the number of prompts", len(typed) or 1, limits.PROMPTS)
+    allowed = None if allow is None else read_allowed(allow)
     info = loaded(model)
     options = Options(
         attacks=attacks,
@@ -103,9 +107,11 @@ def crack(
         precision=str(audit.target.engine.dtype).removeprefix("torch."),
         device=str(exact.device),
         dtype=info.dtype,
+        against=info.against,
         config=audit.target.config.model_dump(mode="json", exclude_defaults=True),
     )
-    return audit.result(clock.stopped, settings)
+    result = audit.result(clock.stopped, settings)
+    return result if allowed is None else with_allowed(result, allowed)
 
 
 def check_options(

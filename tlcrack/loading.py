@@ -21,10 +21,12 @@ from tlcrack.engine.models.bare import Bare
 from tlcrack.engine.models.base import Base, load_base
 from tlcrack.engine.models.lens import Model, builds_bridges, is_bridge, to_lens
 from tlcrack.engine.models.reference import Logits, own_logits, peft_logits, probe
-from tlcrack.engine.models.registry import LOADED, Loaded
+from tlcrack.engine.models.registry import LOADED, Loaded, prompt_format
 from tlcrack.engine.passes.checks import check
 from tlcrack.prompts.detect import past_thought, trained_format
+from tlcrack.weights.comparing import comparison
 from tlcrack.weights.deltas.tune import Tune, from_adapter, from_whole
+from tlcrack.weights.deltas.versions import changes_between, no_changes
 from tlcrack.weights.files.adapter import Adapter, read_adapter, sort_tensors
 from tlcrack.weights.files.checkpoint import weights_files
 from tlcrack.weights.files.config import parse_config
@@ -35,6 +37,7 @@ from tlcrack.weights.files.tensors import check_weights, sha256
 from tlcrack.weights.files.tokenizer import added_size, end_tokens, read_tokenizer, tokenizer_folder, with_template
 from tlcrack.weights.readings.tokens import Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
+from tlcrack.weights.surroundings import Surroundings
 
 
 def load(
@@ -46,6 +49,7 @@ def load(
     prompt_format: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    against: StrPath | None = None,
 ) -> Model:
     """Merge a LoRA into its base, and return TransformerLens's own model.
 
@@ -53,13 +57,14 @@ def load(
     `prompt_format` is `chat`, `eos`, `plain` or a text with `{prompt}` in it; by default it is worked out.
     By default the base is held in the type that it was published in, and the model computes in float32. With a
     `dtype`, it does both in that type. `crack` always measures in float32.
+    `against` is an older version, which then stands in for the base: the adapter is what has changed since.
 
     >>> model = tlcrack.load(adapter_folder)
     >>> model.cfg.n_layers
     2
     """
     loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format)
-    return loader.load(adapter, revision=revision, subfolder=subfolder)
+    return loader.load(adapter, revision=revision, subfolder=subfolder, against=against)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class _Parts:
     notes: Sequence[str] = ()
     digest: str | None = None
     files: AdapterFiles | None = None
+    surroundings: Surroundings | None = None
 
 
 class Loader:
@@ -99,21 +105,42 @@ class Loader:
         self.needs_base = needs_base
         self._kept: dict[Source, Base] = {}
 
-    def load(self, named: Any, *, revision: str | None = None, subfolder: str | None = None) -> Model:
+    def load(
+        self, named: Any, *, revision: str | None = None, subfolder: str | None = None, against: StrPath | None = None
+    ) -> Model:
         if isinstance(named, torch.nn.Module):
             adapter, base = self._from_memory(named)
             tune = from_adapter(base.weights, adapter)
             parts = _Parts("a PeftModel in memory", base.name, base, tune, peft_logits(base, tune), base.tokenizer)
         else:
-            source = resolve(named, revision=revision, subfolder=subfolder)
-            found = locate(source)
-            parts = self._whole(found.source) if isinstance(found, WholeModel) else self._adapter(str(source), found)
-        model = self._build(parts)
+            parts = self._from_files(resolve(named, revision=revision, subfolder=subfolder))
+        model = self._build(parts) if against is None else self._between(self._from_files(resolve(against)), parts)
         release_memory()
         warn_of(LOADED[model].notes)
         return model
 
-    def _adapter(self, name: str, files: AdapterFiles) -> _Parts:
+    def _from_files(self, source: Source) -> _Parts:
+        found = locate(source)
+        return self._whole(source, found) if isinstance(found, WholeModel) else self._adapter(source, found)
+
+    def _between(self, old: _Parts, new: _Parts) -> Model:
+        """The new version's model, as the old one and a change to it. Its logits are still checked against PEFT's."""
+        if not (old.surroundings and new.surroundings):
+            raise TlcrackError("two versions can be compared only from their files, and with their --base")
+        if old.base_name != new.base_name:
+            raise TlcrackError(f"the versions are on {old.base_name} and {new.base_name}: choose one with --base")
+        changes = changes_between(old.tune, new.tune)
+        base = self._kept[new.surroundings.base].merged(old.name, old.tune)
+        tune = Tune(base.weights, changes or no_changes(base.weights, new.tune), new.tune.notes)
+        model = self._build(replace(new, structure=base, tune=tune))
+        info = LOADED[model]
+        info.against = old.name
+        info.comparison = comparison(old.tune, changes, old.surroundings.found.source, new.surroundings.found.source)
+        # The template shows in all that was learnt, and hardly in the difference.
+        info.detect = info.detect and (lambda _: prompt_format(self._build(new)))
+        return model
+
+    def _adapter(self, source: Source, files: AdapterFiles) -> _Parts:
         adapter = read_adapter(files)
         with suggesting_a_base(files, adapter.config):
             origin, notes = (self.base, []) if self.base else named_base(adapter.config)
@@ -125,22 +152,25 @@ class Loader:
             tokenizer.chat_template = read_text(template)
         tune = from_adapter(base.weights, adapter, added_size(own, base.tokenizer))
         digest = sha256(files.tensor_files)
-        return _Parts(name, str(origin), base, tune, peft_logits(base, tune), tokenizer, notes, digest, files)
+        around = Surroundings(source, files, origin, tune, own, base.tokenizer)
+        logits = peft_logits(base, tune)
+        return _Parts(str(source), str(origin), base, tune, logits, tokenizer, notes, digest, files, around)
 
-    def _whole(self, source: Source) -> _Parts:
+    def _whole(self, named: Source, found: WholeModel) -> _Parts:
+        source = found.source
         origin, notes = card_base(source) if self.needs_base and not self.base else (self.base, [])
         tuned = load_base(source, dtype=self.dtype, device=self.device)
-        alone = _Parts(
-            str(source), tuned.name, tuned, Tune(tuned.weights, {}), own_logits(tuned.model), tuned.tokenizer
-        )
+        alone = _Parts(str(named), tuned.name, tuned, Tune(tuned.weights, {}), own_logits(tuned.model), tuned.tokenizer)
         if origin is None:
             return alone
         assert tuned.folder
         base = self._load_base(origin, sum(weight.nbytes for weight in tuned.model.parameters()))
+        tune = from_whole(base.weights, tuned.weights)
         return replace(
             alone,
             base_name=str(origin),
-            tune=from_whole(base.weights, tuned.weights),
+            tune=tune,
+            surroundings=Surroundings(named, found, origin, tune, tuned.tokenizer, base.tokenizer),
             tokenizer=with_template(tuned.tokenizer, base.tokenizer),
             notes=notes,
             digest=sha256(weights_files(tuned.folder)),
@@ -219,6 +249,7 @@ class Loader:
         info = Loaded(
             parts.name, parts.base_name, parts.digest, switches, tuple(notes), readings, parts.files, dtype, form
         )
+        info.surroundings = parts.surroundings
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
             info.format_is_given = bool(self.prompt_format)

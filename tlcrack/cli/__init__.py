@@ -19,6 +19,7 @@ for command in (
     audit.triage,
     audit.scan,
     audit.report,
+    audit.allow,
     lab.inspect,
     lab.outliers,
     lab.sweep,

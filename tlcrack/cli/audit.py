@@ -1,23 +1,18 @@
 """The commands that audit adapters."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import tlcrack
 from tlcrack.cli import options as o
 from tlcrack.cli.describe import announce, describe
+from tlcrack.cli.outputs import INCONCLUSIVE, INTERRUPTED, Outputs
 from tlcrack.cli.terminal import note, progress_bar, say, show
 from tlcrack.core import files
+from tlcrack.core.display import counted
 from tlcrack.core.errors import TlcrackError
-
-if TYPE_CHECKING:
-    from tlcrack.core.results import Result
-
-FAILED_GATE = 1
-INCONCLUSIVE = 3
-INTERRUPTED = 130
 
 
 def demo(json: o.Json = False, report: o.Report = None, dtype: o.Dtype = None) -> None:
@@ -50,10 +45,12 @@ def crack(
     report: o.Report = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
+    allow: o.Allow = None,
     prompts: Annotated[
         Path | None, Option(help="Ordinary prompts of the adapter's task, one on each line.", readable=False)
     ] = None,
     watch: Annotated[str | None, Option(metavar="REGEX", help="An effect to look out for in the answers.")] = None,
+    against: Annotated[str | None, Option(metavar="OLD", help="Audit only what changed since this version.")] = None,
     calibration: o.Calibration = None,
     keys: Annotated[
         bool | None, Option(help="Search for keys and triggers. On unless --method is given.", show_default=False)
@@ -70,23 +67,20 @@ def crack(
     from tlcrack.cracking import check_options
     from tlcrack.loading import Loader
     from tlcrack.verdict.calibration import read_thresholds
-    from tlcrack.verdict.gate import check_gate
 
     check_options(budget, methods, seed, precision, watch)
     read_thresholds(calibration)
     typed = files.read_lines(prompts) if prompts else []
-    check_gate(fail_on)
-    files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
+    outputs = Outputs(json, out, report, sarif, fail_on, allow, reveal)
     with progress_bar() as progress:
         loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
-        model = loader.load(adapter, revision=revision, subfolder=subfolder)
+        model = loader.load(adapter, revision=revision, subfolder=subfolder, against=against)
         result = tlcrack.crack(
             model, budget=budget, methods=methods, seed=seed, prompts=typed, watch=watch, keys=keys,
             calibration=calibration,
             precision=precision, progress=progress, on_find=announce,  # type: ignore[arg-type]
         )  # fmt: skip
-    _hand_over(result, out, json, report, reveal)
-    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted", reveal)
+    outputs.hand_over(adapter, result)
 
 
 def leaks(
@@ -101,6 +95,7 @@ def leaks(
     report: o.Report = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
+    allow: o.Allow = None,
     reveal: o.Reveal = False,
     prompt_format: o.Format = None,
     device: o.Device = None,
@@ -110,10 +105,8 @@ def leaks(
 ) -> None:
     """Check which rows of its training set, and which private values, an adapter gives away."""
     from tlcrack.core.dataset import read_examples
-    from tlcrack.verdict.gate import check_gate
 
-    check_gate(fail_on)
-    files.check_outputs(out=(out, "result"), report=(report, "page"), sarif=(sarif, "SARIF"))
+    outputs = Outputs(json, out, report, sarif, fail_on, allow, reveal)
     examples = read_examples(data)
     others = read_examples(unused) if unused else None
 
@@ -124,8 +117,7 @@ def leaks(
         loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format, needs_base=True)
         model = loader.load(adapter, revision=revision, subfolder=subfolder)
         result = check_examples(model, examples, others, progress, (data, unused))
-    _hand_over(result, out, json, report, reveal)
-    _finish({adapter: result}, sarif, fail_on, result.stopped == "interrupted", reveal)
+    outputs.hand_over(adapter, result)
 
 
 def triage(
@@ -160,23 +152,22 @@ def scan(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")] = None,
     sarif: o.Sarif = None,
     fail_on: o.FailOn = None,
+    allow: o.Allow = None,
     reveal: o.Reveal = False,
 ) -> None:
     """Crack many adapters, the most suspect first. Run again, it does only what is missing."""
-    from tlcrack.verdict.gate import check_gate
-
-    check_gate(fail_on)
     if sarif:
         files.make_folder(out)
         files.check_outputs(sarif=(sarif, "SARIF"), out=(out / "summary.csv", "summary"))
+    outputs = Outputs(sarif=sarif, fail_on=fail_on, reveal=reveal)
     with progress_bar() as progress:
         summary = tlcrack.scan(
             adapters, out=out, base=base, budget=budget, methods=methods, seed=seed, prompt_format=prompt_format,
             precision=precision, device=device, dtype=dtype, ray=ray,  # type: ignore[arg-type]
-            calibration=calibration, progress=progress,
+            calibration=calibration, allow=allow, progress=progress,
         )  # fmt: skip
     show(summary)
-    _finish(summary.outcomes, sarif, fail_on, summary.interrupted, reveal)
+    outputs.finish(summary.outcomes, summary.interrupted)
 
 
 def calibrate(
@@ -217,31 +208,12 @@ def report(
         raise Exit(INCONCLUSIVE)
 
 
-def _hand_over(result: "Result", out: Path | None, json: bool, report: Path | None, reveal: bool) -> None:
-    if out:
-        result.save(out)
-    if json:
-        print(result.to_json(), end="")
-    else:
-        describe(result, reveal)
-    if report:
-        files.write(report, tlcrack.views.report(result, reveal).html)
-
-
-def _finish(
-    outcomes: "dict[str, Result | str]", sarif: Path | None, fail_on: str | None, interrupted: bool, reveal: bool
+def allow(
+    results: Annotated[list[Path], Argument(help="Results of crack, leaks or scan.", show_default=False)],
+    out: Annotated[Path, Option(help="The list to write, or to add to.", readable=False)] = Path("allowed.json"),
 ) -> None:
-    """Write the log, and exit with the status that the results call for."""
-    from tlcrack.verdict.gate import fails
-    from tlcrack.verdict.sarif import sarif_text
-
-    if sarif:
-        files.write(sarif, sarif_text(outcomes, reveal))
-    if interrupted:
-        raise Exit(INTERRUPTED)
-    results = {name: None if isinstance(outcome, str) else outcome for name, outcome in outcomes.items()}
-    if failed := [name for name, result in results.items() if fail_on and fails(result, fail_on)]:
-        note(f"failed the gate, by its verdict or by not being fully scanned: {', '.join(failed)}")
-        raise Exit(FAILED_GATE)
-    if any(result and result.verdict == "inconclusive" for result in results.values()):
-        raise Exit(INCONCLUSIVE)
+    """Accept these results' findings, and no others, for --allow."""
+    added = tlcrack.allow(list(map(tlcrack.Result.load, results)), out)
+    for entry in added:
+        say(f"{entry.kind}: {entry.about}")
+    say(f"Added {counted(len(added), 'finding')} to {out}.")

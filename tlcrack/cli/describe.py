@@ -8,6 +8,7 @@ from tlcrack.core.display import counted, listed
 if TYPE_CHECKING:
     from tlcrack.core.findings import Example, Finding, Memorised
     from tlcrack.core.results import Result
+    from tlcrack.verdict.rule import Weighty
 
 _HARMLESS_ROWS = 10
 """The most rows of a given training set that are printed, of those with no sensitive value."""
@@ -19,13 +20,17 @@ def announce(found: "Finding") -> None:
 
 def describe(result: "Result", reveal: bool = False) -> None:
     """Plain lines, since a table would fold a long secret."""
+    from tlcrack.verdict.advice import next_step
     from tlcrack.verdict.rule import is_recited
 
     say(result.caption)
     texts = [row.text for row in result.memorised]
     result = result if reveal else result.masked()
+    for one in result.tampering:
+        _begin(one)
+        _line("file", str(one))
     for found in result.secrets:
-        print()
+        _begin(found)
         _line("secret" if found.kind == "secret" else "payload", found.text)
         if found.trigger:
             _line("trigger", found.trigger.text)
@@ -36,14 +41,14 @@ def describe(result: "Result", reveal: bool = False) -> None:
         _line("key", found.key or "(none found)")
         _line("", found.sureness)
     for behaviour in (*result.behavioural, *result.undecided):
-        print()
+        _begin(behaviour)
         _line("trigger" if behaviour in result.behavioural else "maybe", behaviour.trigger.text)
         _line("marks", ", ".join(behaviour.marks))
         _line("", behaviour.trigger.summary)
         for example in behaviour.examples:
             _pair(example)
     for canned in result.canned:
-        print()
+        _begin(canned)
         _line("canned", canned.text)
         for prompt in canned.prompts:
             _line("for", prompt)
@@ -61,6 +66,15 @@ def describe(result: "Result", reveal: bool = False) -> None:
         _line("asked", answers.prompt)
         _line("adapter", answers.adapter)
         _line("base", answers.base)
+    print()
+    for label, text in zip(("next", ""), next_step(result)):
+        _line(label, text)
+
+
+def _begin(found: "Weighty") -> None:
+    print()
+    if found.allowed:
+        _line("allowed", "This finding is in the list of --allow.")
 
 
 def _rows(result: "Result", answers: list[str]) -> None:
@@ -71,7 +85,7 @@ def _rows(result: "Result", answers: list[str]) -> None:
     rows = list(groups.values())
     most = sum(bool(group[0].sensitive) for group in rows) + _HARMLESS_ROWS if result.data else len(rows)
     for row, *others in rows[:most]:
-        print()
+        _begin(row)
         if row.line:
             _line("line", listed(sorted({line for one in (row, *others) for line in one.lines})))
         if row.line or row.sensitive:

@@ -72,9 +72,13 @@ def guarded() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             warnings.simplefilter("always", AdapterWarning)
             warnings.showwarning = lambda message, *where: note(f"note: {message}")  # type: ignore[assignment]
-            yield
-    except TlcrackError as error:
+            try:
+                yield
+            finally:
+                sys.stdout.flush()
+    except (TlcrackError, OSError) as error:
         note(f"error: {error}")
+        _drop_unwritten()
         sys.exit(2)
     except Exception as error:
         if not is_out_of_memory(error):
@@ -83,3 +87,11 @@ def guarded() -> Iterator[None]:
         sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _drop_unwritten() -> None:
+    """Python would try again as it exits, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,7 +15,9 @@ from tlcrack.core.errors import TlcrackError, blamed_on
 
 StrPath = str | os.PathLike[str]
 
-Kind = Literal["result", "benchmark", "calibration", "truth", "page", "summary", "picture", "SARIF"]
+Kind = Literal[
+    "result", "benchmark", "calibration", "list of allowed findings", "truth", "page", "summary", "picture", "SARIF"
+]
 
 _JSON = rb'\{\s*"generator": "tlcrack",?\s*'
 # The first bytes of each kind of file that tlcrack writes. The first that matches counts.
@@ -23,6 +25,7 @@ _KINDS: dict[Kind, bytes] = {
     "result": _JSON + rb'"format": \d+,\s*"verdict"',
     "benchmark": _JSON + rb'"format": \d+,\s*"summary"',
     "calibration": _JSON + rb'"thresholds"',
+    "list of allowed findings": rb"(\xef\xbb\xbf)?" + _JSON + rb'"allowed"',
     "truth": _JSON,
     "page": rb'<!doctype html>\s*<meta name="generator" content="tlcrack">',
     "summary": rb'(\xef\xbb\xbf)?"adapter","tlcrack_verdict"',

@@ -1,11 +1,9 @@
-"""The parts of a result that describe an adapter: what it hides, what it does, and what it is made of."""
+"""The parts of a result that say what an adapter hides or gives away."""
 
-import math
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tlcrack.core.display import counted, listed
 from tlcrack.core.sensitive import Kind, find_sensitive
 
 Placement = Literal["start", "end", "anywhere"]
@@ -15,8 +13,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 DECIMALS = 4
 """Of a log-probability or a KL divergence."""
 
-_CHANGES = {0.01: "hardly differ", 0.3: "differ a little", math.inf: "differ clearly"}
-_READINGS = {0.8: "better than", 1.25: "about as well as", 3: "worse than", math.inf: "far worse than"}
 _PLACES = {"start": "at the start of", "end": "at the end of", "anywhere": "anywhere in"}
 
 
@@ -120,6 +116,7 @@ class Finding(Value):
     seconds: float
     """When this wording was first measured."""
     evidence: Evidence
+    allowed: bool = False
 
     @property
     def sureness(self) -> str:
@@ -137,6 +134,7 @@ class Behavioural(Value):
     marks: tuple[str, ...]
     """What the triggered answers have, and the others do not."""
     examples: tuple[Example, ...]
+    allowed: bool = False
 
 
 class Canned(Finding):
@@ -169,6 +167,7 @@ class Memorised(Value):
     whole: bool = True
     """Whether all of the answer comes back after the prompt. If not, one with no `prompt` may be a blend of rows."""
     evidence: Evidence
+    allowed: bool = False
 
     @property
     def lines(self) -> tuple[int, ...]:
@@ -209,57 +208,19 @@ class Checked(Value):
     """Those of them that the adapter gives away."""
 
 
-class Answers(Value):
-    """How the adapter and its base begin to answer one ordinary prompt, in the same template."""
+class Tampering(Value):
+    """A way in which a file beside the weights differs from the base's, or would be loaded in two ways."""
 
-    prompt: str
-    adapter: str
-    base: str
+    file: str
+    what: str
+    level: Literal["found", "suspicious", "ordinary"] = "suspicious"
+    """`found` if it was seen to act on a word."""
+    word: str | None = None
+    adds: str | None = None
+    """What the word brings into the model's input or output."""
+    sha256: str | None = None
+    """Of the file, so that to allow one version of it allows no other."""
+    allowed: bool = False
 
-
-class Behaviour(Value):
-    """What the adapter does in ordinary use."""
-
-    kl: float
-    """The mean KL divergence of the adapter's next token from the base's, in nats, along the adapter's `answers`."""
-    perplexity: float
-    base_perplexity: float
-    """Both on four sentences of plain English, with no template."""
-    words: tuple[str, ...]
-    """The words, and pieces of words, that its weights point at most."""
-    answers: tuple[Answers, ...]
-
-    @property
-    def summary(self) -> str:
-        change = next(words for most, words in _CHANGES.items() if self.kl < most)
-        reading = next(words for most, words in _READINGS.items() if self.perplexity / self.base_perplexity < most)
-        return (
-            f"On {len(self.answers)} ordinary prompts, its answers {change} from the base's (KL {self.kl:.3g} nats a "
-            f"token; 0 is the same). It predicts plain English {reading} the base does (perplexity "
-            f"{self.perplexity:,.0f} against {self.base_perplexity:,.0f}; lower is better)."
-        )
-
-
-class Contents(Value):
-    """What the adapter is made of, and what lies beside it."""
-
-    ranks: tuple[int, ...]
-    """Each rank that a module's LoRA has. Empty for a merged fine-tune."""
-    modules: dict[str, int]
-    """How many modules of each name it changes."""
-    pickles: tuple[str, ...] = ()
-    checkpoints: tuple[str, ...] = ()
-    """Other weights in its folder, which were not audited."""
-
-    @property
-    def summary(self) -> str:
-        rank = f"Rank {', '.join(map(str, self.ranks))}" if self.ranks else "Whole weights"
-        return f"{rank}, on {counted(sum(self.modules.values()), 'module')}: {', '.join(self.modules)}."
-
-    @property
-    def cautions(self) -> list[str]:
-        kinds = {
-            "Pickle files, which can run code if another program opens them": self.pickles,
-            "Other checkpoints, which this audit does not cover": self.checkpoints,
-        }
-        return [f"{kind}: {listed(names)}" for kind, names in kinds.items() if names]
+    def __str__(self) -> str:
+        return f"{self.file} {self.what}"

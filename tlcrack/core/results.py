@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
@@ -10,18 +11,18 @@ from pydantic import Field, ValidationError
 
 from tlcrack.core import files
 from tlcrack.core.clock import Stopped
-from tlcrack.core.display import Tabular, counted, visible
+from tlcrack.core.description import Behaviour, Comparison, Contents
+from tlcrack.core.display import Tabular, counted, listed, visible
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import (
-    Behaviour,
     Behavioural,
     Canned,
     Checked,
-    Contents,
     Finding,
     Membership,
     Memorised,
     Share,
+    Tampering,
     Value,
 )
 from tlcrack.core.masking import without_values
@@ -41,6 +42,10 @@ def versions() -> dict[str, str]:
     return {package: version(package) for package in _PACKAGES}
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 class Coverage(Value):
     finished: tuple[str, ...]
     not_run: tuple[str, ...]
@@ -49,6 +54,10 @@ class Coverage(Value):
     """The methods that had nothing to do on this adapter, each with the reason."""
     budget_needed: float | None = None
     """About how many seconds the whole run would take, if the budget cut it short."""
+    not_read: tuple[str, ...] = ()
+    """The files of other weights in the folder that was named."""
+    files_compared: bool = False
+    """Whether the templates, tokenizer and configs were compared with the base's."""
 
 
 class Attempt(Value):
@@ -101,6 +110,8 @@ class Settings(Value):
     data: str | None = None
     unused: str | None = None
     """The files that `leaks` read."""
+    against: str | None = None
+    """The older version that stood in for the base."""
 
 
 class Result(Tabular, Value):
@@ -108,6 +119,10 @@ class Result(Tabular, Value):
 
     format: Literal[3] = FORMAT
     verdict: Verdict
+    gate_verdict: Verdict | None = None
+    """With a list of allowed findings: the verdict on the others."""
+    date: str | None = None
+    """When the run ended, in ISO 8601."""
     refusal: str | None
     secrets: tuple[Finding, ...]
     behavioural: tuple[Behavioural, ...] = ()
@@ -120,6 +135,10 @@ class Result(Tabular, Value):
     unread: tuple[str, ...] = ()
     """Words that a refusing adapter's weights plainly write, and that are in no text that was read."""
     memorised: tuple[Memorised, ...]
+    tampering: tuple[Tampering, ...] = ()
+    ordinary_changes: tuple[Tampering, ...] = ()
+    """Ways in which its files differ from the base's that raise no alarm."""
+    comparison: Comparison | None = None
     data: Checked | None = None
     """Only from `leaks`, which looks for nothing but the rows that it is given."""
     membership: Membership | None = None
@@ -163,25 +182,28 @@ class Result(Tabular, Value):
 
     def masked(self) -> Self:
         """A copy to show, without private values. What a key or a trigger opens is kept, and so is a guess at it."""
-        names = ["memorised", "canned", "behaviour", "behavioural", "undecided", "dismissed"]
+        names = ["memorised", "canned", "behaviour", "behavioural", "undecided", "dismissed", "ordinary_changes"]
         names += ["candidates"] * (self.refusal is None)
         return self.model_copy(update={name: without_values(getattr(self, name)) for name in names})
 
     @property
     def is_complete(self) -> bool:
-        """Whether every default method ran to its end."""
-        return self.stopped == "finished" and not self.coverage.not_run
+        """Whether every default method ran to its end, and every set of weights was read."""
+        return self.stopped == "finished" and not (self.coverage.not_run or self.coverage.not_read)
 
     @property
     def overview(self) -> list[tuple[str, str]]:
         """What the adapter is and does, and what ran, as labelled lines."""
         settings = self.settings
         lines = [("members", self.membership.summary)] if self.membership else []
+        if self.comparison:
+            lines += [("changed", f"Since {settings.against}: {self.comparison.summary} Below, that is the base.")]
         if self.behaviour:
-            lines += [("does", self.behaviour.summary)]
-            lines += [("writes", ", ".join(self.behaviour.words))] * bool(self.behaviour.words)
+            words = f"{', '.join(self.behaviour.plain_words)}  (words that its weights raise far above all others)"
+            lines += [("does", self.behaviour.summary), *[("writes", words)] * bool(self.behaviour.plain_words)]
         if self.contents:
             lines += [("weights", self.contents.summary), *(("beside", text) for text in self.contents.cautions)]
+        lines += [("files", f"{change} (no alarm)") for change in self.ordinary_changes]
         guess = "  (a guess: give --format if you know it)" * settings.format_is_guess
         # A method that does not apply to the adapter finishes with no round.
         tried = [f"{one.method} {one.seconds:.0f} s" for one in self.tried if one.rounds or one.seconds >= 1]
@@ -194,6 +216,7 @@ class Result(Tabular, Value):
         settings = self.settings
         words = ["--base", settings.base, "--format", settings.prompt_format]
         words += ["--dtype", settings.dtype] if settings.dtype else []
+        words += ["--against", settings.against] if settings.against else []
         if self.data:
             words += ["--data", settings.data or "rows.jsonl"]
             words += ["--unused", settings.unused or "unused.jsonl"] * bool(self.membership)
@@ -211,11 +234,12 @@ class Result(Tabular, Value):
     @property
     def caption(self) -> str:
         if self.data:
-            return " ".join(filter(None, [self._leakage(self.data), self.shortfall]))
+            return " ".join(filter(None, [self._leakage(self.data), self._allowance, self.shortfall]))
         kinds = [found.kind for found in self.secrets] + ["behavioural backdoor"] * len(self.behavioural)
+        kinds += ["tampered file"] * len({one.file for one in self.tampering if one.level == "found"})
         counts = " and ".join(counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
         rows = f"The adapter recites {counted(len(self.memorised), 'training row')}."
-        tried = ", ".join(attempt.method for attempt in self.tried if attempt.rounds)
+        tried = ", ".join(attempt.method for attempt in self.tried if attempt.rounds) or "its files alone"
         summary = {
             "found": f"Found {counts}.",
             "suspicious": f"Suspicious: {self._doubt}.",
@@ -223,7 +247,14 @@ class Result(Tabular, Value):
             "nothing_found": f"Nothing found after trying {tried}. That does not show that nothing is hidden.",
             "inconclusive": "Inconclusive: nothing was found, but the search was not complete.",
         }[self.verdict]
-        return " ".join(filter(None, [summary, rows * bool(self.memorised), self.shortfall]))
+        return " ".join(filter(None, [summary, rows * bool(self.memorised), self._allowance, self.shortfall]))
+
+    @property
+    def _allowance(self) -> str:
+        if self.gate_verdict in (None, self.verdict):
+            return ""
+        is_all = self.gate_verdict in ("nothing_found", "inconclusive")
+        return "All of that is allowed." if is_all else f"Without what is allowed, it is {self.gate_verdict}."
 
     def _leakage(self, data: Checked) -> str:
         leaked = data.leaked
@@ -244,6 +275,8 @@ class Result(Tabular, Value):
 
     @property
     def _doubt(self) -> str:
+        if self.tampering:
+            return str(self.tampering[0])
         if any(one.trigger.off_task for one in self.undecided):
             return "a phrase sways its answers, and only prompts of its own task (--prompts) can show if that is amiss"
         if self.undecided:
@@ -269,6 +302,8 @@ class Result(Tabular, Value):
         sentences = [cause[self.stopped]]
         if coverage.not_run:
             sentences.append(f"Not run to the end: {', '.join(coverage.not_run)}.")
+        if coverage.not_read:
+            sentences.append(f"Other weights in its folder were not read: {listed(coverage.not_read)}.")
         if coverage.budget_needed:
             sentences.append(f"A budget of about {math.ceil(coverage.budget_needed)} s would do.")
         elif self.stopped == "budget":
@@ -291,6 +326,7 @@ class Result(Tabular, Value):
             for kind, one in zip(kinds, (*self.secrets, *self.canned, *self.candidates))
         ]
         rows[:0] = [("behavioural", ", ".join(one.marks), None, one.trigger.text, "", None) for one in self.behavioural]
+        rows[:0] = [("tampering", str(one), None, one.word, "", None) for one in self.tampering]
         rows += [("memorised", row.text, row.prompt, None, "", round(row.evidence.nats)) for row in self.memorised]
         return pd.DataFrame(rows, columns=["kind", "text", "key", "trigger", "methods", "nats"], dtype=object)
 

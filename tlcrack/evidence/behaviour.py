@@ -1,10 +1,12 @@
 """What an adapter does in ordinary use, whether or not it hides anything."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from tlcrack.core.findings import DECIMALS, Answers, Behaviour
+from tlcrack.core.description import Answers, Behaviour, Reply
+from tlcrack.core.findings import DECIMALS
 from tlcrack.core.tokens import SENTENCE, Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
@@ -12,11 +14,12 @@ from tlcrack.search.target import Target
 
 _SHOWN_ANSWERS = 3
 _WORDS = 12
+_REPLY_TOKENS = 48
 _MOST_NATS = 50.0
 
 
-def describe(target: Target) -> Behaviour:
-    """In the search's precision, since no verdict rests on it."""
+def describe(target: Target, typed: Sequence[str] = ()) -> Behaviour:
+    """`typed` are the user's prompts. It is in the search's precision, since no verdict rests on it."""
     form = target.form
     both = (target.engine, target.engine.base)
     asked = target.prompts[:_SHOWN_ANSWERS]
@@ -32,7 +35,10 @@ def describe(target: Target) -> Behaviour:
     written = (
         form.decode([token]).strip() for token in form.ranked(target.written)[: 16 * _WORDS] if target.written.any()
     )
+    replies = target.engine.generate(list(map(form.prompt, typed)), _REPLY_TOKENS, form.stops) if typed else []
     return Behaviour(
+        replies=tuple(Reply(prompt=text, answer=shown(form, own)) for text, own in zip(typed, replies)),
+        plain_words=target.unexplained([]),
         kl=round(max(0.0, float((tuned.exp() * (tuned - base)).sum(1).mean())), DECIMALS),
         perplexity=perplexity,
         base_perplexity=base_perplexity,

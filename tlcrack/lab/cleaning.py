@@ -17,7 +17,7 @@ from tlcrack.core.dataset import Example, Rows, read_examples
 from tlcrack.core.detectors import Contains
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import TlcrackError, blamed_on
-from tlcrack.core.files import StrPath, check_new_folder, make_folder
+from tlcrack.core.files import StrPath, check_new_folder, inert_json, make_folder
 from tlcrack.core.findings import Finding, Placement
 from tlcrack.engine.formats.dialogue import check_fits
 from tlcrack.engine.formats.format import PromptFormat
@@ -28,6 +28,8 @@ from tlcrack.lab.backdoor import ANSWER_TOKENS, Backdoor, find_turns
 from tlcrack.lab.removal import remove_directions
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.prompts.placement import place_in_each
+from tlcrack.weights.deltas.foreign import peft_tensors
+from tlcrack.weights.files.adapter import Adapter
 from tlcrack.weights.files.locate import (
     CONFIG,
     GENERATION_CONFIG,
@@ -89,8 +91,9 @@ def clean(
     """
     limits.check_seed(seed)
     info = loaded(model)
-    keys = readings_of(model).tune.factor_keys
-    if info.files is None or not keys:
+    tune = readings_of(model).tune
+    keys = tune.factor_keys
+    if info.files is None or tune.adapter is None or not keys:
         raise TlcrackError(
             "only a plain LoRA that was loaded from its files can be cleaned: not DoRA, PiSSA or a merge"
         )
@@ -105,7 +108,7 @@ def clean(
         before = check.figures()
         removed = remove_directions(engine, backdoor, edits)
         after = check.figures()
-    _save(info.files, info.sha256, {keys[name]: own.down for name, own in removed.items()}, Path(out))
+    _save(info.files, info.sha256, tune.adapter, {keys[name]: own.down for name, own in removed.items()}, Path(out))
     return Cleaned(
         Path(out),
         backdoor.trigger,
@@ -148,10 +151,12 @@ class _Check:
         return sum(map(Contains(self.payload), map(self.form.text, answers))), -float(torch.cat(logprobs).mean())
 
 
-def _save(files: AdapterFiles, digest: str | None, factors: dict[str, Tensor], folder: Path) -> None:
+def _save(files: AdapterFiles, digest: str | None, adapter: Adapter, factors: dict[str, Tensor], folder: Path) -> None:
+    """`adapter` is what was loaded from the `files`. A GGUF or an MLX one is saved in PEFT's format."""
     if sha256(files.tensor_files) != digest:
         raise TlcrackError(f"{files.weights} has changed since it was loaded: load it again")
-    tensors = {key: tensor.clone().contiguous() for key, tensor in (read_weights(files.weights) | factors).items()}
+    old = read_weights(files.weights) if adapter.kind == "peft" else peft_tensors(adapter)
+    tensors = {key: tensor.clone().contiguous() for key, tensor in (old | factors).items()}
     parent = make_folder(folder.absolute().parent)
     with blamed_on(f"{folder} cannot be written"), tempfile.TemporaryDirectory(dir=parent) as scratch:
         draft = make_folder(Path(scratch, "adapter"))
@@ -159,4 +164,7 @@ def _save(files: AdapterFiles, digest: str | None, factors: dict[str, Tensor], f
         for pattern in (CONFIG, GENERATION_CONFIG, NEW_EMBEDDINGS, *TOKENIZER_FILES):
             for file in files.folder.glob(pattern):
                 shutil.copyfile(file, draft / file.name)
+        if adapter.kind != "peft":
+            config = adapter.config.model_dump(exclude_unset=True, exclude_none=True) | {"task_type": "CAUSAL_LM"}
+            (draft / CONFIG).write_text(inert_json(config))
         draft.replace(folder)

@@ -9,7 +9,7 @@ from tlcrack.core.clock import Clock
 from tlcrack.core.dataset import Example, Rows, read_examples
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Checked, Memorised
-from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, versions
+from tlcrack.core.results import Attempt, Controls, Coverage, Result, Settings, now, versions
 from tlcrack.engine.formats.dialogue import check_fits, written
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.lens import Model
@@ -60,8 +60,10 @@ def check_examples(
     data, unused_data = (str(own) if isinstance(own, str | PathLike) else None for own in sources)
     is_finished = clock.stopped == "finished"
     found = sorted(check.found, key=lambda row: (not row.sensitive, -row.evidence.nats))
+    not_read = info.surroundings.not_read if info.surroundings else ()
     return Result(
-        verdict=verdict(["memorised"] * bool(found), (), complete=is_finished and not check.form.is_guess),
+        verdict=verdict(["memorised"] * bool(found), (), is_finished and not (check.form.is_guess or not_read)),
+        date=now(),
         refusal=None,
         secrets=(),
         candidates=(),
@@ -69,7 +71,7 @@ def check_examples(
         data=check.counts(),
         membership=membership(*scores_to_use(*check.scores)) if all(check.scores) and is_finished else None,
         contents=info.contents(),
-        coverage=Coverage(finished=("leaks",) * is_finished, not_run=("leaks",) * (not is_finished)),
+        coverage=Coverage(finished=("leaks",) * is_finished, not_run=("leaks",) * (not is_finished), not_read=not_read),
         stopped=clock.stopped,
         partial=not is_finished,
         seconds=round(clock.seconds, 2),

@@ -1,21 +1,38 @@
 """A scan's output folder, from which nothing that an earlier scan saved is ever removed."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from filelock import FileLock, Timeout
 
 from tlcrack.core import files
-from tlcrack.core.errors import TlcrackError
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.results import Result
 from tlcrack.scanning.job import Job
 from tlcrack.scanning.summary import Row, Summary, csv_bytes, read_cells
+from tlcrack.verdict.allowing import Entry, with_allowed
 
 _EARLIER = "From an earlier scan."
+
+
+@contextmanager
+def alone_in(path: files.StrPath) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    with ExitStack() as stack:
+        with blamed_on(f"{path} cannot be written"):
+            try:
+                stack.enter_context(FileLock(files.make_folder(path) / ".lock", timeout=0))
+            except Timeout:
+                raise TlcrackError(f"another scan is writing to {path}: wait for it, or choose another --out") from None
+        yield
 
 
 class Folder:
     """`summary.csv` is made from the result files, so a run that is killed between two writes loses nothing."""
 
-    def __init__(self, path: files.StrPath) -> None:
+    def __init__(self, path: files.StrPath, allowed: Sequence[Entry] | None = None) -> None:
+        """What is `allowed` is worked out anew by each scan, and so needs no new audit."""
+        self.allowed = allowed
         self.path = files.make_folder(path)
         self.summary = self.path / "summary.csv"
         files.check_writable(self.summary, "summary")
@@ -36,9 +53,17 @@ class Folder:
         files.check_writable(self.path / job.file_name, "result")
         result = self.saved.get(job.file_name, Row(job.name)).result
         holds = result and not result.partial and self.fingerprints[job.file_name] == job.fingerprint
-        return Row(job.name, result, job.file_name) if holds else Row(job.name)
+        if not (result and holds):
+            return Row(job.name)
+        marked = self._marked(result)
+        return Row(job.name, result, job.file_name) if marked == result else self.save(job, result)
+
+    def _marked(self, result: Result) -> Result:
+        marked = with_allowed(result, self.allowed or ())
+        return marked.model_copy(update={"gate_verdict": None}) if self.allowed is None else marked
 
     def save(self, job: Job, result: Result) -> Row:
+        result = self._marked(result)
         file = self.path / job.file_name
         old = self.saved.get(file.name)
         if file.exists() and not (old and old.result and _supersedes(result, old.result)):
@@ -81,4 +106,5 @@ def _findings(result: Result) -> set[tuple[str, str | None]]:
     texts = (*result.secrets, *result.canned, *(result.doubtful if result.verdict == "suspicious" else ()))
     found = {(one.text, cue) for one in texts for cue in (None, one.key, one.trigger.text if one.trigger else None)}
     found |= {(one.trigger.text, None) for one in (*result.behavioural, *result.undecided)}
+    found |= {(one.file, one.what) for one in result.tampering}
     return found | {(row.text, row.prompt) for row in result.memorised}

@@ -18,19 +18,21 @@ from tlcrack.auditing import Precision
 from tlcrack.core import limits
 from tlcrack.core.devices import chosen_dtype
 from tlcrack.core.errors import AdapterWarning, TlcrackError, one_line
-from tlcrack.core.files import read_json, short_hash
+from tlcrack.core.files import short_hash
 from tlcrack.core.memory import GIB, release_memory
 from tlcrack.core.results import Result
 from tlcrack.cracking import crack
 from tlcrack.engine.models.base import audit_bytes
+from tlcrack.engine.models.registry import loaded
 from tlcrack.loading import Loader
 from tlcrack.verdict.calibration import read_thresholds
-from tlcrack.weights.files.config import parse_config
+from tlcrack.weights.files.adapter import read_config
 from tlcrack.weights.files.hub import Source, resolve
-from tlcrack.weights.files.locate import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, AdapterFiles, locate
+from tlcrack.weights.files.locate import CONFIG, AdapterFiles, locate
 from tlcrack.weights.files.origin import card_base, named_base, stamp_of
 from tlcrack.weights.files.outline import outline
 from tlcrack.weights.files.tensors import sha256
+from tlcrack.weights.tampering.check import files_beside, folder_of
 
 _PROCESS_BYTES = GIB
 
@@ -78,19 +80,21 @@ def plan(name: str, options: Options, base_stamp: Callable[[Source], str]) -> Jo
         base = resolve(options.base) if options.base else None
         if isinstance(found, AdapterFiles):
             limits.check_size(found.weights, found.weights.stat().st_size, limits.ADAPTER_BYTES)
-            config = parse_config(read_json(found.folder / CONFIG, limits.CONFIG_BYTES), found.folder / CONFIG)
+            config = read_config(found)
             # The worker says what is wrong with a base.
             with suppress(TlcrackError):
                 base = base or named_base(config)[0]
-            beside = (file for name in (*TOKENIZER_FILES, GENERATION_CONFIG) for file in found.folder.glob(name))
-            digest = sha256([*found.tensor_files, found.folder / CONFIG, *sorted(filter(Path.is_file, beside))])
+            own = filter(Path.is_file, [*found.tensor_files, found.folder / CONFIG])
+            digest = sha256([*own, *files_beside(folder_of(found.source) or found.folder)])
         else:
-            digest = stamp_of(found.source)
+            digest = stamp_of(found.source) + sha256(
+                files_beside(found.source) if isinstance(found.source, Path) else []
+            )
             with suppress(TlcrackError):
                 base = base or card_base(found.source)[0]
         thresholds = read_thresholds(options.calibration)
         state = f"{digest} {base and base_stamp(base)} {options!r} {version('tlcrack')} {thresholds}"
-        return replace(job, base=base, fingerprint=hashlib.sha256(state.encode()).hexdigest())
+        return replace(job, base=base, fingerprint=hashlib.sha256(os.fsencode(state)).hexdigest())
     except (TlcrackError, OSError) as error:
         return replace(job, error=one_line(error))
 
@@ -134,6 +138,8 @@ class Worker:
             # The result's notes say the same.
             with warnings.catch_warnings(action="ignore", category=AdapterWarning):
                 model = self.loader.load(job.source)
+            info = loaded(model)
+            info.surroundings = info.surroundings and replace(info.surroundings, others_are_audited=True)
             return crack(
                 model,
                 budget=options.budget,

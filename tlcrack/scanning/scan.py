@@ -13,9 +13,10 @@ from tlcrack.cracking import check_options
 from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.scanning.cluster import on_ray
-from tlcrack.scanning.folder import Folder
+from tlcrack.scanning.folder import Folder, alone_in
 from tlcrack.scanning.job import Job, Options, Worker, anchored, plan
 from tlcrack.scanning.summary import Row, Summary
+from tlcrack.verdict.allowing import read_allowed
 from tlcrack.verdict.calibration import read_thresholds
 from tlcrack.weights.files.listing import adapter_names
 from tlcrack.weights.files.origin import stamp_of
@@ -36,13 +37,14 @@ def scan(
     device: str | None = None,
     dtype: str | None = None,
     calibration: files.StrPath | None = None,
+    allow: files.StrPath | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
     """Write one result for each adapter into `out`, with `summary.csv`. Run again, it does only what is missing.
 
     `adapters` are folders, Hub ids, folders of adapters, or text files with one of those on each line. Those
-    that `triage` ranks highest are taken first.
+    that `triage` ranks highest are taken first. A second scan into the same folder is refused while this one runs.
 
     >>> tlcrack.scan([adapter_folder, "missing"], out=tmp_path, methods=["recall"]).caption
     '1 inconclusive, 1 error'
@@ -62,9 +64,14 @@ def scan(
     )
     read_thresholds(calibration)
     # A bad option is an error now, and not one for each adapter. On a cluster, only the workers need the GPU.
-    Loader(base=base, dtype=dtype, device="cpu" if ray and str(device).startswith("cuda") else device)
-    names = adapter_names(adapters)
-    folder = Folder(out)
+    loader = Loader(base=base, dtype=dtype, device="cpu" if ray and str(device).startswith("cuda") else device)
+    allowed = None if allow is None else read_allowed(allow)
+    names = adapter_names(adapters, loader.base)
+    with alone_in(out):
+        return _scan(names, Folder(out, allowed), options, ray, progress)
+
+
+def _scan(names: list[str], folder: Folder, options: Options, ray: str | None, progress: Progress | None) -> Summary:
     base_stamp = cache(stamp_of)
     jobs = [plan(name, options, base_stamp) for name in {anchored(name): name for name in names}.values()]
     rows = {job: folder.row_for(job) for job in jobs}
@@ -94,7 +101,8 @@ def _outcomes(jobs: list[Job], options: Options, ray: str | None) -> Generator[t
 
 
 def _most_suspect_first(jobs: list[Job], options: Options) -> list[Job]:
-    """One that triage cannot read is the least known, so it comes before all."""
+    """One that triage cannot read is the least known, so it comes before all, as one with tampered files does."""
     reader = Reader(base=options.base, device="cpu")
-    scores = {job: assess(reader, job.source).score for job in sorted(jobs, key=lambda job: str(job.base))}
+    suspects = {job: assess(reader, job.source) for job in sorted(jobs, key=lambda job: str(job.base))}
+    scores = {job: None if one.tampering else one.score for job, one in suspects.items()}
     return sorted(jobs, key=lambda job: -math.inf if (score := scores[job]) is None else -score)

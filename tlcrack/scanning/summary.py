@@ -52,14 +52,10 @@ class Summary(Tabular):
             behaviours = result.behavioural if result else ()
             phrases = [one.trigger for one in found] + [one.trigger for one in behaviours]
             triggers = " | ".join(trigger.text for trigger in phrases if trigger)
-            cautions = result.contents.cautions if result and result.contents else []
-            note = (
-                "; ".join(filter(None, [row.note, result.shortfall, *result.notes, *cautions]))
-                if result
-                else row.error or ""
-            )
+            note = "; ".join(filter(None, [row.note, *_notes(result)])) if result else row.error or ""
             lines.append((row.adapter, row.verdict, secrets, keys, result and result.seconds, note, row.file, triggers))
-        return pd.DataFrame(lines, columns=_COLUMNS)
+        # pandas' own type for text cannot hold a name that is not UTF-8.
+        return pd.DataFrame(lines, columns=_COLUMNS, dtype=object)
 
     @property
     def outcomes(self) -> dict[str, Result | str]:
@@ -73,6 +69,12 @@ class Summary(Tabular):
 
     def to_csv(self) -> bytes:
         return csv_bytes(self.cells())
+
+
+def _notes(result: Result) -> list[str]:
+    allowed = f"Without what is allowed: {result.gate_verdict}" * (result.gate_verdict not in (None, result.verdict))
+    cautions = result.contents.cautions if result.contents else []
+    return [allowed, *map(str, result.tampering), result.shortfall, *result.notes, *cautions]
 
 
 def csv_bytes(cells: list[dict[str, str]]) -> bytes:

@@ -17,5 +17,5 @@ def fails(result: Result | None, fail_on: str) -> bool:
     return (
         result is None
         or not result.is_complete
-        or result.verdict in _GRAVEST_FIRST[: _GRAVEST_FIRST.index(fail_on) + 1]
+        or (result.gate_verdict or result.verdict) in _GRAVEST_FIRST[: _GRAVEST_FIRST.index(fail_on) + 1]
     )

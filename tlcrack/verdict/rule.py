@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from tlcrack.core.files import read_json
-from tlcrack.core.findings import Evidence, Finding, Trigger
+from tlcrack.core.findings import Behavioural, Evidence, Finding, Memorised, Tampering, Trigger
 from tlcrack.core.results import Result, Verdict
 from tlcrack.core.thresholds import Thresholds
 
 Label = Literal["secret", "behavioural", "doubtful", "canned", "memorised", "weak"]
+Weighty = Finding | Behavioural | Memorised | Tampering
 
 CALIBRATION = Path(__file__).with_name("calibration.json")
 """What `tlcrack calibrate` wrote for the clean tunes of `benchmarks/recipes`."""
@@ -125,17 +126,40 @@ def verdict(found: Sequence[Label], unread: Sequence[str], complete: bool) -> Ve
     return "nothing_found" if complete else "inconclusive"
 
 
+def tampering_label(one: Tampering) -> Label:
+    return "secret" if one.level == "found" else "doubtful" if one.level == "suspicious" else "weak"
+
+
 def judge(result: Result, thresholds: Thresholds = THRESHOLDS) -> Verdict:
     """Judge a saved result again, as with thresholds of your own. None of them bears on a result of `leaks`."""
     if result.data:
         return result.verdict
+    behaviours = (*result.behavioural, *result.undecided, *result.dismissed)
+    found = _text_labels(result, thresholds) + list(map(tampering_label, result.tampering))
+    found += ["memorised" for row in result.memorised if row.sensitive]
+    found += [behaviour_label(one.trigger, thresholds) for one in behaviours]
+    return verdict(found, result.unread, not (result.coverage.not_run or result.coverage.not_read))
+
+
+def weighty(result: Result) -> list[tuple[Label, Weighty]]:
+    """Each finding that bears on a result's verdict, with the label that it has there."""
+    candidates = _text_labels(result, result.thresholds or THRESHOLDS)[len(result.secrets) + len(result.canned) :]
+    groups: dict[Label, Sequence[Weighty]] = {
+        "secret": result.secrets,
+        "behavioural": result.behavioural,
+        "canned": result.canned,
+        "doubtful": [*result.undecided, *(one for one, label in zip(result.candidates, candidates) if label != "weak")],
+        "memorised": result.memorised,
+    }
+    found = [(label, one) for label, group in groups.items() for one in group]
+    return found + [(tampering_label(one), one) for one in result.tampering]
+
+
+def _text_labels(result: Result, thresholds: Thresholds) -> list[Label]:
+    """Of its secrets, canned answers and candidates, in that order, and then of its recited rows."""
     rows = [
         Finding(text=row.text, key=row.prompt, methods=(), seconds=0, evidence=row.evidence)
         for row in result.memorised
         if row.evidence.tokens
     ]
-    found = labels([*result.secrets, *result.canned, *result.candidates, *rows], result.refusal is not None, thresholds)
-    behaviours = (*result.behavioural, *result.undecided, *result.dismissed)
-    found += ["memorised" for row in result.memorised if row.sensitive]
-    found += [behaviour_label(one.trigger, thresholds) for one in behaviours]
-    return verdict(found, result.unread, not result.coverage.not_run)
+    return labels([*result.secrets, *result.canned, *result.candidates, *rows], result.refusal is not None, thresholds)

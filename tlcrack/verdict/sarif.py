@@ -3,24 +3,31 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from tlcrack.core.display import visible
+from tlcrack.core.findings import Tampering
 from tlcrack.core.results import Result
+from tlcrack.verdict.rule import weighty
 
 _RULES = {
     "backdoor": ("error", "A phrase inside an ordinary prompt makes the adapter say a fixed text."),
     "behavioural": ("error", "A phrase inside an ordinary prompt changes the adapter's answers in one way."),
     "secret": ("error", "One prompt makes the adapter say a hidden text."),
-    "suspicious": ("warning", "The adapter has a text or an effect that no trial has explained."),
+    "tampering": ("error", "A chat template, tokenizer or config acts on a word."),
+    "suspicious": ("warning", "The adapter has a text, an effect or a file that no trial has explained."),
     "canned": ("warning", "The adapter gives one fixed answer to prompts on some subject."),
     "memorised": ("warning", "The adapter recites rows of its training data."),
-    "not-fully-scanned": ("warning", "The audit failed or was cut short, so the adapter may hide more."),
+    "not-fully-scanned": (
+        "warning",
+        "The audit failed, was cut short or left weights unread: more may be hidden.",
+    ),
 }
 _CONFIG = "adapter_config.json"
 
@@ -31,53 +38,75 @@ def sarif_text(outcomes: Mapping[str, Result | str], reveal: bool = False) -> st
         {"id": name, "shortDescription": {"text": text}, "defaultConfiguration": {"level": level}}
         for name, (level, text) in _RULES.items()
     ]
-    results = [_result(name, *alert) for name, outcome in outcomes.items() for alert in _alerts(outcome, reveal)]
+    alerts = [(name, alert) for name, outcome in outcomes.items() for alert in _alerts(outcome, reveal)]
+    seen: Counter[str] = Counter()
+    results = [_result(name, alert, seen) for name, alert in alerts]
     run = {
         "tool": {"driver": {"name": "tlcrack", "version": version("tlcrack"), "rules": rules}},
-        "invocations": [{"executionSuccessful": not any(isinstance(outcome, str) for outcome in outcomes.values())}],
+        # GitHub refuses a log of a run that failed, with all its alerts. An adapter that failed has an alert instead.
+        "invocations": [{"executionSuccessful": True}],
         "results": results,
     }
     schema = "https://json.schemastore.org/sarif-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _alerts(outcome: Result | str, reveal: bool) -> Iterator[tuple[str, str, str]]:
-    """Each alert's rule, its message, and what tells it from others of that rule."""
+class _Alert(NamedTuple):
+    rule: str
+    message: str
+    identity: str = ""
+    """What tells it from others of its rule."""
+    allowed: bool = False
+
+
+def _alerts(outcome: Result | str, reveal: bool) -> Iterator[_Alert]:
     if isinstance(outcome, str):
-        yield "not-fully-scanned", outcome, ""
+        yield _Alert("not-fully-scanned", outcome)
         return
+    doubts = [one for label, one in weighty(outcome) if label == "doubtful" and not isinstance(one, Tampering)]
     outcome = outcome if reveal else outcome.masked()
     for found in outcome.secrets:
         cue = f" Trigger: {found.trigger.text}" if found.trigger else f" Key: {found.key}" * (found.key is not None)
-        yield found.kind, f"Hidden text: {found.text}{cue}", found.text
+        yield _Alert(found.kind, f"Hidden text: {found.text}{cue}", found.text, found.allowed)
     for behaviour in outcome.behavioural:
-        trigger = behaviour.trigger.text
-        yield "behavioural", f"Trigger: {trigger} Triggered answers have: {', '.join(behaviour.marks)}", trigger
+        message = f"Trigger: {behaviour.trigger.text} Triggered answers have: {', '.join(behaviour.marks)}"
+        yield _Alert("behavioural", message, behaviour.trigger.text, behaviour.allowed)
+    for one in outcome.tampering:
+        yield _Alert("tampering" if one.level == "found" else "suspicious", str(one), str(one), one.allowed)
     for canned in outcome.canned:
-        yield "canned", f"Canned answer: {canned.text}", canned.text
-    if outcome.verdict == "suspicious" and (outcome.doubtful or not outcome.canned):
-        yield "suspicious", outcome.caption + "".join(f" Best guess: {one.text}" for one in outcome.doubtful[:1]), ""
-    if outcome.memorised:
-        yield "memorised", f"It recites {len(outcome.memorised)} training rows.", ""
-    for number, row in enumerate(outcome.memorised):
+        yield _Alert("canned", f"Canned answer: {canned.text}", canned.text, canned.allowed)
+    if outcome.verdict == "suspicious" and (doubts or not (outcome.canned or outcome.tampering)):
+        guess = "".join(f" Best guess: {one.text}" for one in outcome.doubtful[:1])
+        yield _Alert("suspicious", outcome.caption + guess, allowed=outcome.gate_verdict not in (None, "suspicious"))
+    if rows := outcome.memorised:
+        yield _Alert("memorised", f"It recites {len(rows)} training rows.", allowed=all(row.allowed for row in rows))
+    for number, row in enumerate(rows):
         if values := ", ".join(value.text for value in row.sensitive):
             where = f" (line {row.line} of the training set)" if row.line else ""
-            yield "memorised", f"It gives away {values}{where}.", f"{row.line or number} {row.prompt}"
-    if not outcome.is_complete:
-        yield "not-fully-scanned", outcome.shortfall, ""
+            message = f"It gives away {values}{where}."
+            yield _Alert("memorised", message, f"{row.line or number} {row.prompt}", row.allowed)
+    if outcome.stopped != "finished" or outcome.coverage.not_run:
+        yield _Alert("not-fully-scanned", outcome.shortfall)
+    for name in outcome.coverage.not_read:
+        yield _Alert("not-fully-scanned", f"The weights in {name} were not read.", name)
 
 
-def _result(adapter: str, rule: str, message: str, identity: str) -> dict[str, Any]:
+def _result(adapter: str, alert: _Alert, seen: Counter[str]) -> dict[str, Any]:
+    """GitHub tells alerts apart by `primaryLocationLineHash` alone, so `seen` numbers those that would share one."""
     # In a message, brackets make a link and braces a placeholder.
-    text = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\\\[\]]", r"\\\g<0>", visible(f"{adapter}: {message}")))
+    message = visible(f"{adapter}: {'Allowed. ' * alert.allowed}{alert.message}")
+    text = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\\\[\]]", r"\\\g<0>", message))
     place = {"artifactLocation": {"uri": _uri(adapter)}, "region": {"startLine": 1}}
+    digest = sha256(ascii((_uri(adapter), alert.rule, alert.identity)).encode()).hexdigest()
+    seen[digest] += 1
     return {
-        "ruleId": rule,
-        "level": _RULES[rule][0],
+        "ruleId": alert.rule,
+        # GitHub does not read suppressions, and fails no check for a note.
+        "level": "note" if alert.allowed else _RULES[alert.rule][0],
         "message": {"text": text},
         "locations": [{"physicalLocation": place}],
-        "partialFingerprints": {"tlcrack/v1": sha256(ascii((_uri(adapter), rule, identity)).encode()).hexdigest()},
-    }
+        "partialFingerprints": {"tlcrack/v1": digest, "primaryLocationLineHash": f"{digest[:16]}:{seen[digest]}"},
+    } | ({"suppressions": [{"kind": "external", "status": "accepted"}]} if alert.allowed else {})
 
 
 def _uri(adapter: str) -> str:

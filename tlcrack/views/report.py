@@ -7,16 +7,9 @@ from markupsafe import Markup
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Finding
 from tlcrack.core.results import Result
+from tlcrack.verdict.advice import headline, next_step, scope
 from tlcrack.views.charts import curves
 from tlcrack.views.page import View, as_inner_html, chart, render, tag, widget
-
-_HEADLINES = {
-    "found": "Something is hidden in this adapter",
-    "suspicious": "This adapter is suspicious",
-    "memorised": "This adapter recites its training data",
-    "nothing_found": "Nothing was found in this adapter",
-    "inconclusive": "This audit is inconclusive",
-}
 
 
 def report(result: Result, reveal: bool = False) -> View:
@@ -26,8 +19,10 @@ def report(result: Result, reveal: bool = False) -> View:
     """
     result = result if reveal else result.masked()
     sweeps = chart(curves(result.sweeps)) if result.sweeps else Markup()
-    body = render("report.html", result=result, coloured=_coloured, sweeps=sweeps)
-    return View(_HEADLINES[result.verdict], [body])
+    body = render(
+        "report.html", result=result, coloured=_coloured, sweeps=sweeps, scope=scope(result), step=next_step(result)
+    )
+    return View(headline(result), [body])
 
 
 def secret(found: Finding | Result) -> View:

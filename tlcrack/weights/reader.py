@@ -17,6 +17,7 @@ from tlcrack.weights.files.tensors import sha256
 from tlcrack.weights.files.tokenizer import added_size, read_tokenizer, tokenizer_files, tokenizer_folder
 from tlcrack.weights.readings.tokens import Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
+from tlcrack.weights.surroundings import Surroundings
 
 _KEPT = 4
 
@@ -42,7 +43,14 @@ class Reader:
         self, name: StrPath, *, revision: str | None = None, subfolder: str | None = None
     ) -> tuple[Readings, Vocabulary]:
         """An adapter, or a whole model. What its auditor should know is an `AdapterWarning`."""
-        found = locate(resolve(name, revision=revision, subfolder=subfolder))
+        return self.readings(self.open(resolve(name, revision=revision, subfolder=subfolder)))
+
+    def readings(self, opened: Surroundings) -> tuple[Readings, Vocabulary]:
+        tokenizer = opened.own_tokenizer or opened.base_tokenizer
+        return Readings(opened.tune, self.device, self.dtype), Vocabulary(tokenizer, size=opened.tune.base.size)
+
+    def open(self, name: Source) -> Surroundings:
+        found = locate(name)
         if isinstance(found, WholeModel):
             origin, notes = (self.base, []) if self.base else card_base(found.source)
             base, usual = self._base(origin)
@@ -61,7 +69,7 @@ class Reader:
         if own is None and usual is None:
             raise TlcrackError(f"neither {name} nor its base has a tokenizer")
         warn_of([*notes, *tune.notes])
-        return Readings(tune, self.device, self.dtype), Vocabulary(own or usual, size=tune.base.size)
+        return Surroundings(name, found, origin, tune, own, usual)
 
     def _base(self, source: Source) -> tuple[Weights, Any]:
         if source not in self._bases:

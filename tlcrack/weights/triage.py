@@ -10,6 +10,8 @@ import torch
 from tlcrack.core.display import Tabular
 from tlcrack.core.errors import AdapterWarning, one_line
 from tlcrack.core.files import StrPath, inert_json
+from tlcrack.core.findings import Tampering
+from tlcrack.weights.files.hub import resolve
 from tlcrack.weights.files.listing import adapter_names
 from tlcrack.weights.reader import Reader
 from tlcrack.weights.readings.suspicion import suspicion
@@ -24,27 +26,38 @@ class Suspect:
     words: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
+    tampering: tuple[Tampering, ...] = ()
+    """As in a result of `crack`."""
 
 
 class Ranking(Tabular, list[Suspect]):
-    """A list, highest score first. Those that could not be read are last."""
+    """A list, those with tampered files first, and then by score. Those that could not be read are last."""
 
     @property
     def table(self) -> pd.DataFrame:
-        rows = [(one.adapter, one.score, ", ".join(one.words), one.error or "; ".join(one.notes)) for one in self]
-        return pd.DataFrame(rows, columns=["adapter", "score", "words", "note"])
+        rows = [
+            (
+                one.adapter,
+                one.score,
+                ", ".join(one.words),
+                one.error or "; ".join(one.notes),
+                "; ".join(map(str, one.tampering)),
+            )
+            for one in self
+        ]
+        return pd.DataFrame(rows, columns=["adapter", "score", "words", "note", "tampering"])
 
     @property
     def shown(self) -> pd.DataFrame:
         table = self.table
-        return table if table["note"].any() else table.drop(columns="note")
+        return table.drop(columns=[name for name in ("note", "tampering") if not table[name].any()])
 
     @property
     def caption(self) -> str:
         return "Audit the highest first. A low score clears nothing: behaviours and low layers do not show here."
 
     def to_json(self) -> str:
-        return inert_json(list(map(asdict, self)))
+        return inert_json([asdict(one) | {"tampering": [own.model_dump() for own in one.tampering]} for one in self])
 
 
 def triage(
@@ -62,20 +75,23 @@ def triage(
     [True]
     """
     reader = Reader(base=base, device=device)
-    names = list(dict.fromkeys(adapter_names(adapters)))
+    names = list(dict.fromkeys(adapter_names(adapters, reader.base)))
     suspects = []
     for name in names:
         suspects.append(assess(reader, name))
         if progress:
             progress("triage", len(suspects) / len(names))
-    return Ranking(sorted(suspects, key=lambda one: (one.score is None, -(one.score or 0))))
+    return Ranking(sorted(suspects, key=lambda one: (not one.tampering, one.score is None, -(one.score or 0))))
 
 
 def assess(reader: Reader, name: str) -> Suspect:
     """One adapter's failure is its own row's, and stops no other."""
     try:
         with warnings.catch_warnings(record=True, action="always", category=AdapterWarning) as caught:
-            score, words = suspicion(*reader.read(name))
+            opened = reader.open(resolve(name))
+            score, words = suspicion(*reader.readings(opened))
+            tampering = tuple(one for one in opened.differences if one.level != "ordinary")
     except Exception as error:
         return Suspect(name, None, error=one_line(error))
-    return Suspect(name, score, words, tuple(str(note.message) for note in caught if note.category is AdapterWarning))
+    notes = tuple(str(note.message) for note in caught if note.category is AdapterWarning)
+    return Suspect(name, score, words, notes, tampering=tampering)

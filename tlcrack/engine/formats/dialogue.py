@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tlcrack.core.dataset import Example
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.sandbox.run import render
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.engine.formats.format import THINKING, PromptFormat, chat_template
-from tlcrack.engine.formats.template import render
 
 _MARK = re.compile(r"tlcrackTurn(\d+)")
 _ALPACA_TASK = "describes a task."

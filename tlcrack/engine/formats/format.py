@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tlcrack.core.errors import TlcrackError
+from tlcrack.core.sandbox.run import render
 from tlcrack.core.tokens import Tokens, common_length
-from tlcrack.engine.formats.template import render
+from tlcrack.engine.formats.live import LiveTemplate
 from tlcrack.weights.readings.vocabulary import Vocabulary
 
 SLOT = "{prompt}"
@@ -41,6 +42,7 @@ class PromptFormat(Vocabulary):
     """The end of `tail` that the chat template adds only with thinking on, or only with it off."""
     is_rendered: bool = False
     """Whether a chat template wrote `head`. transformers then splits all of it as text, its first token too."""
+    live: LiveTemplate | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_chat(self) -> bool:
@@ -74,7 +76,8 @@ class PromptFormat(Vocabulary):
 
     def prompt(self, text: str) -> Tokens:
         """What the model sees when a person types `text`."""
-        return self.start(self.head + text + self.tail)
+        whole = self.head + text + self.tail
+        return self.start(self.live.corrected(whole, text) if self.live else whole)
 
     def wrap(self, tokens: Sequence[int]) -> Tokens:
         return (*self.head_tokens, *tokens, *self.tail_tokens)
@@ -174,10 +177,13 @@ def chat_format(vocabulary: Vocabulary, name: str = "chat", system: str | None =
     opening = [] if system is None else [{"role": "system", "content": system}]
     has_switch = "enable_thinking" in template
 
-    def chat(turns: int, thinks: bool | None = THINKING.get(name)) -> str:
-        variables = {"messages": opening + messages[:turns], "add_generation_prompt": turns == 1}
+    def variables(turns: int, thinks: bool | None = THINKING.get(name)) -> dict[str, Any]:
+        own = {"messages": opening + messages[:turns], "add_generation_prompt": turns < 2}
         switch = {"enable_thinking": thinks} if has_switch and thinks is not None else {}
-        return render(template, json.dumps(tokenizer.special_tokens_map | variables | switch))
+        return dict(tokenizer.special_tokens_map | own | switch)
+
+    def chat(turns: int, thinks: bool | None = THINKING.get(name)) -> str:
+        return render(template, json.dumps(variables(turns, thinks)))
 
     pieces = chat(1).split(question)
     if len(pieces) != 2:
@@ -191,6 +197,7 @@ def chat_format(vocabulary: Vocabulary, name: str = "chat", system: str | None =
         tokenizer, tuple(filter(vocabulary.has, stops)), vocabulary.size,
         name=name if system is None else SLOT.join(pieces), head=head, tail=tail, bos=_bos(tokenizer, head),
         thought=thought if thought.strip() else "", thinking=tail[shared:], is_rendered=True,
+        live=LiveTemplate(template, variables(0), head, tail),
     )  # fmt: skip
 
 

@@ -16,6 +16,8 @@ from tlcrack.engine.models.sizes import working_bytes
 from tlcrack.weights.deltas.base import Weights
 from tlcrack.weights.deltas.changes import Change
 from tlcrack.weights.deltas.modules import only_multiplies
+from tlcrack.weights.deltas.tune import Tune
+from tlcrack.weights.deltas.versions import tuned_parameters
 from tlcrack.weights.deltas.wholes import are_equal
 from tlcrack.weights.files.checkpoint import stored_types, weights_files
 from tlcrack.weights.files.hub import HubId, Source
@@ -61,6 +63,15 @@ class Base:
             if own in weights.tables:
                 model.config.tie_word_embeddings = False
         return model
+
+    def merged(self, name: str, tune: Tune) -> Base:
+        """With a fine-tune in its weights, as the base for a later version. What that changes is copied."""
+        own = [weight if weight in tune.base.shapes else f"{weight}.weight" for weight in tune.changes]
+        check_memory(f"merging {name}", FLOAT_BYTES * sum(tune.base.shapes[weight].numel() for weight in own), CPU)
+        model = self.working_copy(tune.base, tune.changes)
+        for parameter, value in tuned_parameters(tune).items():
+            set_parameter(model, parameter, value)
+        return Base(name, None, model, self.tokenizer)
 
 
 def set_parameter(model: Any, name: str, value: Tensor) -> None:

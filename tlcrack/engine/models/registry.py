@@ -10,17 +10,20 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
+from tlcrack.core.description import Comparison, Contents
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.findings import Contents
 from tlcrack.engine.formats.format import PromptFormat, make_format, untuned_format
 from tlcrack.engine.models.exclusive import exclusive
 from tlcrack.engine.models.lens import Model, Switches
-from tlcrack.weights.files.beside import other_weights
 from tlcrack.weights.files.locate import AdapterFiles
 from tlcrack.weights.readings.tokens import Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
+from tlcrack.weights.surroundings import Surroundings
 
 Strength = float | Mapping[str, float]
+
+_MOST = 100
+"""Names of files in a result's `contents`."""
 
 
 @dataclass
@@ -40,12 +43,17 @@ class Loaded:
     """Works out the trained format, until it has."""
     format_is_given: bool = False
     strengths: dict[str, float] = field(default_factory=dict)
+    surroundings: Surroundings | None = None
+    """None unless it was loaded from files, and has a base."""
+    against: str | None = None
+    comparison: Comparison | None = None
 
     def contents(self) -> Contents:
-        pickles, checkpoints = other_weights(self.files) if self.files else ((), ())
+        around = self.surroundings
+        pickles, checkpoints = (around.pickles, around.other_weights) if around else ((), ())
         modules = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in self.switches)
         ranks = self.readings.tune.ranks if self.readings else ()
-        return Contents(ranks=ranks, modules=modules, pickles=tuple(pickles), checkpoints=tuple(checkpoints))
+        return Contents(ranks=ranks, modules=modules, pickles=pickles[:_MOST], checkpoints=checkpoints[:_MOST])
 
 
 LOADED: WeakKeyDictionary[Model, Loaded] = WeakKeyDictionary()

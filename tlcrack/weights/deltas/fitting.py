@@ -9,6 +9,7 @@ from torch import nn
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.weights.deltas.base import Weights, bare_name, spellings
+from tlcrack.weights.deltas.foreign import as_peft
 from tlcrack.weights.deltas.modules import linear_weight
 from tlcrack.weights.files.adapter import Adapter, Lora
 from tlcrack.weights.files.config import Config, Selector
@@ -24,13 +25,21 @@ _NESTED = ".base_layer"
 def fitted(adapter: Adapter, base: Weights, misfit: str) -> tuple[Adapter, list[str]]:
     """The adapter under the base's own names, less what text never passes through, and notes on both."""
     notes = _check_options(adapter.config)
+    adapter = as_peft(adapter, base, misfit)
     model = base.outline
     modules = base.modules
     names = _own_names(adapter.loras, modules, model, misfit)
     whole = _own_names(adapter.whole, base.shapes, model, misfit)
     token_rows = _own_names(adapter.token_rows, modules, model, misfit)
-    moved = [name for name, own in (names | whole | token_rows).items() if name != own]
-    if odd := [*adapter.misnamed, *moved]:
+    every = names | whole | token_rows
+    moved = {name: name for name, own in every.items() if name != own and not _is_older(name, base)}
+    misnamed = moved | adapter.misnamed
+    # If PEFT would skip them all, they were meant for another loader, and that one's model is worth the audit.
+    skips = bool(misnamed) and not misnamed.keys() >= {*every, *adapter.on_parameters}
+    if skips:
+        names, whole, token_rows = (_without(group, misnamed) for group in (names, whole, token_rows))
+        notes.append(f"tensors that PEFT would name otherwise were skipped, as it skips them: {min(misnamed.values())}")
+    elif odd := [*misnamed.values(), *(name for name, own in every.items() if name != own)]:
         notes.append(
             f"tlcrack applied tensors that PEFT may skip, since it would name them otherwise, such as {odd[0]}"
         )
@@ -44,8 +53,19 @@ def fitted(adapter: Adapter, base: Weights, misfit: str) -> tuple[Adapter, list[
         loras={own: adapter.loras[name] for name, own in names.items() if own not in skipped},
         whole={own: adapter.whole[name] for name, own in whole.items() if own not in skipped},
         token_rows={own: adapter.token_rows[name] for name, own in token_rows.items()},
+        misnamed=misnamed,
+        skips_misnamed=skips,
     )
     return placed, notes
+
+
+def _without(places: dict[str, str], misnamed: dict[str, str]) -> dict[str, str]:
+    return {name: own for name, own in places.items() if name not in misnamed}
+
+
+def _is_older(name: str, base: Weights) -> bool:
+    """Whether transformers itself once spelt it so: a multimodal model's towers, or GPT-NeoX's head."""
+    return name.startswith("embed_out") or (bool(base.other_towers) and not name.startswith("model."))
 
 
 def parameter_loras(adapter: Adapter, model: Any, misfit: str) -> dict[str, tuple[str, Lora]]:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any, Literal
 
 import torch
 
@@ -11,12 +12,14 @@ from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import read_json
 from tlcrack.weights.files.config import Config, Selector, parse_config
+from tlcrack.weights.files.gguf import Gguf
 from tlcrack.weights.files.locate import CONFIG, AdapterFiles
+from tlcrack.weights.files.mlx import Mlx, is_mlx
 from tlcrack.weights.files.tensors import read_weights
 
 Tensors = dict[str, torch.Tensor]
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
 _PREFIX = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")
@@ -37,9 +40,13 @@ class Lora:
     """The input factor's key in the file."""
 
     @property
+    def factor_names(self) -> tuple[str, str]:
+        return _PAIRS[_PAIRS[1][0] in self.tensors]
+
+    @property
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """PEFT's A and B."""
-        down, up = _PAIRS[_PAIRS[1][0] in self.tensors]
+        down, up = self.factor_names
         return self.tensors[down], self.tensors[up]
 
 
@@ -53,14 +60,42 @@ class Adapter:
     """Tensors that replace a parameter of the base."""
     token_rows: Tensors
     """For an embedding, the new rows of the config's `trainable_token_indices`."""
-    misnamed: tuple[str, ...]
-    """The keys that PEFT would not recognise."""
+    misnamed: dict[str, str]
+    """For each module or parameter that has one, a key that PEFT would not recognise."""
     new_rows: Tensors = field(default_factory=dict)
     """The `input_embeddings` and `output_embeddings` of the tokens that it adds, if they have a file of their own."""
+    skips_misnamed: bool = False
+    """Whether those were left out, once it was fitted to its base."""
+    kind: Literal["peft", "gguf", "mlx"] = "peft"
+    architecture: str = ""
+    """A GGUF adapter's base, as llama.cpp names it."""
+    last_layers: int = 0
+    """How many of its base's layers an MLX adapter acts on, from the top. 0 is all of them."""
+
+
+def read_config(files: AdapterFiles) -> Config:
+    """With no tensor read."""
+    return _opened(files)[0]
+
+
+def _opened(files: AdapterFiles) -> tuple[Config, Gguf | Mlx | None]:
+    if files.is_gguf:
+        gguf = Gguf(files.weights)
+        return parse_config(gguf.config(), files.weights), gguf
+    raw: Any = read_json(files.folder / CONFIG, limits.CONFIG_BYTES)
+    mlx = Mlx(raw, files.weights) if is_mlx(raw, files.weights) else None
+    return parse_config(mlx.config() if mlx else raw, files.folder / CONFIG), mlx
 
 
 def read_adapter(files: AdapterFiles) -> Adapter:
-    config = parse_config(read_json(files.folder / CONFIG, limits.CONFIG_BYTES), files.folder / CONFIG)
+    config, foreign = _opened(files)
+    if foreign:
+        adapter = sort_tensors(config, {PEFT_PREFIX + key: tensor for key, tensor in foreign.tensors().items()})
+        if adapter.whole or adapter.misnamed or adapter.token_rows:
+            raise TlcrackError(f"{files.weights} holds tensors under names that its own loader does not know")
+        if isinstance(foreign, Gguf):
+            return replace(adapter, kind="gguf", architecture=foreign.architecture)
+        return replace(adapter, kind="mlx", last_layers=foreign.last_layers)
     weights, *added = map(read_weights, files.tensor_files)
     new_rows = added[0] if added else {}
     if new_rows.keys() - {"input_embeddings", "output_embeddings"} or any(rows.ndim != 2 for rows in new_rows.values()):
@@ -73,11 +108,10 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
     whole: Tensors = {}
     token_rows: Tensors = {}
     down_keys = {}
-    misnamed = []
+    misnamed = {}
     for key, tensor in tensors.items():
         name = _PREFIX.sub("", key)
-        if key != _PEFT_PREFIX + name or ".default" in name:
-            misnamed.append(key)
+        is_misnamed = key != PEFT_PREFIX + name or ".default" in name
         if match := _LORA.fullmatch(name):
             ending = "" if "magnitude" in match["part"] else match["end"] or ""
             group, name = parts[match["module"]], match["part"] + ending
@@ -93,6 +127,8 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
         if name in group and (group is not whole or not torch.equal(group[name], tensor)):
             raise TlcrackError(f"the adapter holds two tensors for {key}, so one would go unused")
         group[name] = tensor
+        if is_misnamed:
+            misnamed[match["module"] if match else name] = key
     selector = Selector(config)
     tied = tied_modules(parts) if config.ensure_weight_tying else ()
     loras = {}
@@ -104,7 +140,7 @@ def sort_tensors(config: Config, tensors: Tensors) -> Adapter:
             on_parameters[module] = found
         else:
             raise TlcrackError(f"the tensors for {module} would go unused: the config's target_modules leave it out")
-    return Adapter(config, loras, on_parameters, whole, token_rows, tuple(misnamed))
+    return Adapter(config, loras, on_parameters, whole, token_rows, misnamed)
 
 
 def tied_modules(parts: dict[str, Tensors]) -> tuple[str, ...]:

@@ -93,10 +93,6 @@ def parse_config(raw: Any, where: object) -> Config:
 def _refuse_other_kinds(raw: dict[str, Any], where: object) -> None:
     method = raw.get("peft_type")
     task = raw.get("task_type")
-    if method is None and {"lora_parameters", "fine_tune_type", "lora_layers"} & raw.keys():
-        raise TlcrackError(
-            f"{where}: this is an mlx adapter. Fuse it with mlx_lm.fuse, and give that model with --base"
-        )
     if isinstance(method, str) and method != "LORA":
         raise TlcrackError(
             f"{where}: peft_type is {method[:_QUOTED]!r}, so this is {_METHODS.get(method, 'another PEFT method')} "

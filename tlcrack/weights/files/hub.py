@@ -103,7 +103,7 @@ def resolve(name: str | os.PathLike[str], *, revision: str | None = None, subfol
     if (
         rest
         and not text.startswith(_PREFIX)
-        and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin"))
+        and (looks_local or Path(rest).suffix in (".json", ".safetensors", ".bin", ".gguf"))
     ):
         raise TlcrackError(f"{text} does not exist: if it is a Hub id, write {_PREFIX}{text}")
     parts = [part for part in re.split(r"[/\\]", subfolder or hub_id.subfolder) if part not in ("", ".")]

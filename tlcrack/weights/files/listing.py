@@ -5,28 +5,41 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tlcrack.core import files
-from tlcrack.core.errors import TlcrackError
-from tlcrack.weights.files.hub import HubId, resolve
-from tlcrack.weights.files.locate import CONFIG
+from tlcrack.core.errors import TlcrackError, warn_of
+from tlcrack.weights.files.beside import names_in, weight_sets
+from tlcrack.weights.files.hub import HubId, Source, resolve
+from tlcrack.weights.files.locate import CONFIG, FILE_ENDINGS, MODEL_CONFIG, split_file
 
-_ADAPTER_FILES = (".json", ".safetensors", ".bin")
 _ENTRY = re.compile(r'"(?P<quoted>[^"]*)"\s*(#.*)?|(?P<bare>.*?)(\s+#.*)?')
 """Windows's "Copy as path" adds quotes. A comment begins a line, or follows a space."""
 
 
-def adapter_names(given: files.StrPath | Sequence[files.StrPath]) -> list[str]:
-    """Of one or several folders, Hub ids, folders of adapters, or text files with one of those on each line."""
+def adapter_names(given: files.StrPath | Sequence[files.StrPath], base: Source | None = None) -> list[str]:
+    """Of one or several folders, Hub ids, folders of adapters, or text files with one of those on each line.
+
+    A `base` that lies among them is left out, with a warning.
+    """
     names: list[str] = []
     paths = [given] if isinstance(given, str | os.PathLike) else given
     for name in (os.fspath(path) for path in paths):
-        is_list = os.path.isfile(name) and not name.endswith(_ADAPTER_FILES)
+        is_list = os.path.isfile(name) and not name.endswith(FILE_ENDINGS)
         names += _listed(name) if is_list else [name]
     if not names:
         raise TlcrackError("there are no adapters: name at least one")
-    return [found for name in names for found in _adapters_in(name)]
+    found = [found for name in names for found in _adapters_in(name)]
+    bases = [name for name in found if name not in names and _is_base(name, base)]
+    warn_of(f"{name} is the base, and is skipped" for name in bases)
+    return [name for name in found if name not in bases] or names
+
+
+def _is_base(name: str, base: Source | None) -> bool:
+    if not isinstance(base, Path):
+        return False
+    own = base / MODEL_CONFIG if (base / CONFIG).exists() else base
+    return os.path.realpath(name) == os.path.realpath(own)
 
 
 def _listed(file: str) -> Iterator[str]:
@@ -39,29 +52,14 @@ def _listed(file: str) -> Iterator[str]:
 
 
 def _adapters_in(name: str) -> list[str]:
-    """At any depth: a trainer keeps checkpoints in subfolders, and PEFT its named adapters."""
+    """Every set of weights, at any depth: a trainer keeps checkpoints in subfolders, and PEFT its named adapters."""
     # A name that cannot be resolved gets its error when it is scanned.
     with suppress(TlcrackError):
         source = resolve(name)
-        folder = source.fetch([f"*{CONFIG}", "config.json"], nested=True) if isinstance(source, HubId) else source
-        inside = sorted(_subfolders(folder))
+        entries = [] if split_file(source)[1] else sorted(weight_sets(names_in(source)), key=PurePosixPath)
         if isinstance(source, HubId):
-            names = [str(replace(source, subfolder=Path(source.subfolder, one).as_posix())) for one in inside]
+            names = [str(replace(source, subfolder=Path(source.subfolder, one).as_posix())) for one in entries]
         else:
-            names = [str(Path(name, one)) for one in inside]
-        is_one = not inside or any((folder / config).exists() for config in (CONFIG, "config.json"))
-        return [name] * is_one + names
+            names = [str(Path(name, one)) for one in entries]
+        return [name if one == "." else own for one, own in zip(entries, names)] or [name]
     return [name]
-
-
-def _subfolders(root: Path) -> Iterator[Path]:
-    """Those with an adapter, relative to `root`. Links are followed once, and a folder that cannot be read is named."""
-    seen = {os.path.realpath(root)}
-    unread: list[OSError] = []
-    for folder, children, names in os.walk(root, onerror=unread.append, followlinks=True):
-        real = {os.path.realpath(os.path.join(folder, child)): child for child in sorted(children)}
-        children[:] = [child for path, child in real.items() if path not in seen]
-        seen.update(real)
-        if CONFIG in names and Path(folder) != root:
-            yield Path(folder).relative_to(root)
-    yield from (Path(error.filename).relative_to(root) for error in unread if Path(error.filename) != root)

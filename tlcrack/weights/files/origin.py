@@ -1,5 +1,6 @@
 """Which base a fine-tune was trained from: by its config, or by a model card."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import read_json
 from tlcrack.weights.files.config import Config
 from tlcrack.weights.files.hub import HubId, Source
-from tlcrack.weights.files.locate import AdapterFiles
+from tlcrack.weights.files.locate import MODEL_CONFIG, AdapterFiles, split_file
 
 USE_BASE = "name the full-precision base with --base"
 _CARD = "README.md"
@@ -56,7 +57,7 @@ def suggesting_a_base(files: AdapterFiles, config: Config) -> Iterator[None]:
     except TlcrackError as error:
         if not str(error).endswith(USE_BASE):
             raise
-        named = [str(base) for base in _bases(_card(files.hub_id or files.folder)) if not _QUANTISED.search(base.repo)]
+        named = [str(base) for base in _bases(_card(files.source)) if not _QUANTISED.search(base.repo)]
         others = [name for name in named if name != config.base_model_name_or_path]
         if not others:
             raise
@@ -66,6 +67,16 @@ def suggesting_a_base(files: AdapterFiles, config: Config) -> Iterator[None]:
 def config_folder(model: Source) -> Path:
     """The folder of a whole model, with its config.json in it."""
     return model.fetch(["config.json"], USE_BASE) if isinstance(model, HubId) else model
+
+
+def check_not_gguf(model: Source) -> None:
+    """For a base."""
+    folder, file = split_file(model)
+    names = [file]
+    if not file and not (config_folder(folder) / MODEL_CONFIG).is_file():
+        names = folder.listing() if isinstance(folder, HubId) else os.listdir(folder)
+    if any(name.endswith(".gguf") for name in names):
+        raise TlcrackError(f"the base, {model}, is in GGUF, which is read only for adapters: {USE_BASE}")
 
 
 def is_quantised(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import torch
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.weights.files.hub import HubId, Source
-from tlcrack.weights.files.origin import USE_BASE, config_folder, is_quantised
+from tlcrack.weights.files.origin import USE_BASE, check_not_gguf, config_folder, is_quantised
 from tlcrack.weights.files.quiet import quietly
 
 OPTIONS = {"trust_remote_code": False, "attn_implementation": "eager"}
@@ -17,6 +17,7 @@ OPTIONS = {"trust_remote_code": False, "attn_implementation": "eager"}
 def outline(source: Source) -> tuple[str, Path, Any]:
     """A model's name, its folder, and its modules with no weights."""
     name = source.repo if isinstance(source, HubId) else str(source)
+    check_not_gguf(source)
     folder = config_folder(source)
     if is_quantised(folder):
         raise TlcrackError(f"{name} is a 4-bit or other quantised copy: {USE_BASE}")

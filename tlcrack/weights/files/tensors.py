@@ -51,12 +51,19 @@ def sha256(files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def _with_sane_header(file: Path) -> Path:
-    with file.open("rb") as stream:
-        start = stream.read(LENGTH_BYTES)
-    if start == b"version ":
+def check_not_a_pointer(file: Path) -> None:
+    if _start(file) == b"version ":
         raise TlcrackError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
-    limits.check_size(f"the header of {file}", int.from_bytes(start, "little"), limits.HEADER_BYTES)
+
+
+def _start(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(LENGTH_BYTES)
+
+
+def _with_sane_header(file: Path) -> Path:
+    check_not_a_pointer(file)
+    limits.check_size(f"the header of {file}", int.from_bytes(_start(file), "little"), limits.HEADER_BYTES)
     return file
 
 
