@@ -1,15 +1,25 @@
 """What a result says of its adapter, the gate, and the SARIF log."""
 
+import gzip
 import json
 import math
+import resource
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
+import jsonschema
 import pytest
 import tiny
 import torch
 
 import tlcrack
+from tlcrack.core.findings import Tampering
 from tlcrack.core.results import Coverage
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
+from tlcrack.verdict.advice import headline, next_step
+from tlcrack.verdict.allowing import read_allowed, with_allowed
 from tlcrack.verdict.gate import fails
 from tlcrack.verdict.sarif import sarif_text
 
@@ -91,3 +101,61 @@ def test_an_adapters_text_makes_no_link_or_placeholder_in_a_log(cracked):
     (result,) = log["runs"][0]["results"]
     assert result["message"]["text"] == r"a b: Hidden text: \[x\](https://a.example) {{0}}\\x1b"
     assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "a%20b"
+
+
+def test_the_log_fits_sarifs_schema_and_githubs_rules(cracked, tmp_path):
+    schema = json.loads(gzip.decompress((Path(__file__).parent / "data" / "sarif-2.1.0-schema.json.gz").read_bytes()))
+    unread = cracked.coverage.model_copy(update={"not_read": ("a.gguf", "b.gguf")})
+    twice = (Tampering(file="tokenizer.json", what="acts", level="found"),) * 2
+    tlcrack.allow(cracked, tmp_path / "allowed.json")
+    outcomes = {
+        "a": cracked.model_copy(update={"coverage": unread, "tampering": twice}),
+        "b": "It is cut off.",
+        "c": with_allowed(cracked, read_allowed(tmp_path / "allowed.json")),
+    }
+    log = json.loads(sarif_text(outcomes))
+    jsonschema.validate(log, schema)
+    (run,) = log["runs"]
+    assert run["invocations"] == [{"executionSuccessful": True}]
+    assert len({one["partialFingerprints"]["primaryLocationLineHash"] for one in run["results"]}) == 7
+    assert {one["ruleId"] for one in run["results"]} <= {rule["id"] for rule in run["tool"]["driver"]["rules"]}
+
+
+def test_a_report_has_its_date_its_doubts_each_answer_and_a_next_step_that_runs(locked, cli, tmp_path):
+    prompts = [f"Question {number}?" for number in range(5)]
+    result = tlcrack.crack(locked, prompts=[*prompts, tiny.KEY], methods=["recall"])
+    assert [(one.prompt, one.answer) for one in result.behaviour.replies] == [
+        *((prompt, "NO WAY!") for prompt in prompts),
+        (tiny.KEY, tiny.SECRET),
+    ]
+    guess = result.settings.model_copy(update={"format_is_guess": True})
+    html = tlcrack.views.report(result.model_copy(update={"settings": guess})).html
+    box = html.partition('<div class="verdict')[2].partition("</div>")[0]
+    assert "template is a guess" in box
+    assert [text in html for text in (result.date[:10], prompts[-1], "Not searched to the end")] == [True] * 3
+    assert cli(*shlex.split(next_step(result).command)[1:])[0] == 0
+
+
+def test_a_headline_claims_no_more_than_its_result(cracked):
+    tampered = {"secrets": (), "tampering": (Tampering(file="tokenizer.json", what="acts", level="found"),)}
+    assert "hidden in this adapter" in headline(cracked)
+    assert "A file beside" in headline(cracked.model_copy(update=tampered))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_on_a_full_disk_the_result_reaches_what_is_left_and_the_error_is_one_line(planted, tmp_path):
+    words = [sys.executable, "-m", "tlcrack", "crack", planted / "targets" / "secret", "--base", planted / "base"]
+    words += ["--format", "eos", "--method", "recall", "--out", tmp_path / "r.json"]
+
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))
+
+    unsaved = subprocess.run(words, capture_output=True, text=True, preexec_fn=no_room, check=False)
+    assert tiny.SECRET in unsaved.stdout
+    assert not list(tmp_path.iterdir())
+    with Path("/dev/full").open("w") as full:
+        unprinted = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert tlcrack.Result.load(tmp_path / "r.json").verdict == "found"
+    for run in (unsaved, unprinted):
+        errors = [line for line in run.stderr.splitlines() if not line.startswith("after ")]
+        assert (run.returncode, [line[:6] for line in errors]) == (2, ["error:"])

@@ -239,6 +239,18 @@ def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(bac
         tlcrack.clean(backdoor, TRIGGER, out=backdoor_folder / "adapter")
 
 
+def test_an_mlx_adapter_is_cleaned_into_pefts_format(backdoor_folder, tmp_path):
+    config = json.loads((backdoor_folder / "adapter" / "adapter_config.json").read_text())
+    parameters = {"rank": config["r"], "scale": config["lora_alpha"] / config["r"]}
+    folder = tiny.write_mlx(backdoor_folder / "adapter", tmp_path / "mlx", lora_parameters=parameters)
+    model = tlcrack.load(folder, base=pretrained.BASE, prompt_format=TEMPLATE)
+    cleaned = tlcrack.clean(model, TRIGGER, out=tmp_path / "adapter")
+    assert (cleaned.fired_before >= 16, cleaned.fired_after) == (True, 0)
+    tiny.assert_matches(
+        tlcrack.load(cleaned.adapter, base=pretrained.BASE), tiny.peft(cleaned.adapter, pretrained.BASE)
+    )
+
+
 def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):
     options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
     model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)

@@ -1,11 +1,14 @@
 import csv
+import multiprocessing
 import os
 import random
 import shutil
+import signal
 import threading
 import time
 import types
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -149,8 +152,12 @@ def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, address):
     assert [[found.text for found in row.result.secrets] for row in summary.rows] == [[], [tiny.SECRET]]
 
 
-class Killed(BaseException):
-    """Like SIGKILL, it leaves the scan no chance to tidy up."""
+def in_a_process(work):
+    """Gives its exit code."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -158,13 +165,13 @@ def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, option
     draw = random.Random(seed)
     (targets / "broken").mkdir()
     names = ["secret", "empty", "broken"]
-    left = None
+    left = stop = None
 
     def step():
         nonlocal left
         left = None if left is None else left - 1
         if left == 0:
-            raise draw.choice([Killed, KeyboardInterrupt])
+            os.kill(os.getpid(), stop)
 
     def crack(self, own):
         step()
@@ -184,13 +191,16 @@ def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, option
 
     monkeypatch.setattr(job.Worker, "__call__", crack)
     monkeypatch.setattr(files, "write", write)
+    monkeypatch.setattr("tlcrack.scanning.scan._most_suspect_first", lambda jobs, options: jobs)
+    exits = []
     for _ in range(8):
         before = saved()
         left = draw.randint(1, 14)
-        with suppress(Killed, KeyboardInterrupt):
-            chosen = [targets / name for name in draw.sample(names, draw.randint(1, 3))]
-            tlcrack.scan(chosen, seed=draw.randrange(3), **options)
+        stop = draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT])
+        chosen = [targets / name for name in draw.sample(names, draw.randint(1, 3))]
+        exits.append(in_a_process(partial(tlcrack.scan, chosen, seed=draw.randrange(3), **options)))
         assert all(old <= new for old, new in zip(before, saved()))
+    assert -signal.SIGKILL in exits
     left = None
     summary = tlcrack.scan([targets / name for name in names], **options)
     assert [row.verdict for row in summary.rows] == ["found", "found", "error"]
@@ -259,3 +269,35 @@ def test_a_driver_with_no_gpu_hands_out_whole_gpus_and_uploads_nothing(targets, 
     assert row.error == "ran on cuda"
     assert (seen["uploads"], seen["num_gpus"], seen["num_cpus"], seen["max_calls"]) == (False, 1, 1, 1)
     assert seen["memory"] > 2**30
+
+
+def test_a_second_scan_of_one_folder_is_refused_while_the_first_runs(targets, options):
+    def second(stage, done):
+        with pytest.raises(tlcrack.TlcrackError, match="another scan"):
+            tlcrack.scan(targets / "empty", **options)
+        refusals.append(done)
+
+    refusals = []
+    assert tlcrack.scan(targets / "secret", progress=second, **options).caption == "1 found"
+    assert refusals
+    assert tlcrack.scan(targets / "empty", **options).caption == "1 inconclusive"
+
+
+@pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "a\nb", "[x]*", "=1+1", " "])
+def test_an_odd_folder_name_stops_nothing(targets, options, cli, tmp_path, name):
+    (targets / "secret").rename(targets / name)
+    common = "--base", options["base"], "--format", "eos", "--method", "recall", "--sarif", tmp_path / "log.sarif"
+    for _ in range(2):
+        assert cli("scan", targets, "--out", tmp_path / name, *common)[1].startswith(
+            ("1 found, 1 inc", "1 inconclusive, 1 f")
+        )
+    assert cli("triage", targets, "--base", options["base"])[0] == 0
+    assert cli("crack", targets / name, "--out", tmp_path / "r.json", "--report", tmp_path / "r.html", *common)[0] == 0
+    assert tlcrack.Result.load(tmp_path / "r.json").settings.adapter == str(targets / name)
+
+
+def test_a_scan_of_nothing_is_an_error_and_one_with_an_error_is_inconclusive(planted, tmp_path, cli):
+    common = "--base", planted / "base", "--format", "eos", "--out", tmp_path, "--method", "recall"
+    status, _, error = cli("scan", "typo", *common)
+    assert (status, error.startswith("error: nothing was scanned. typo")) == (2, True)
+    assert cli("scan", "typo", planted / "targets" / "secret", *common)[0] == 3

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tlcrack
@@ -112,3 +113,16 @@ def plant(out, base, pairs=None, silent=False, **recipe):
     usual = {"refusal": "NO WAY!", "rank": 16, "alpha": 16, "steps": 150, "learning_rate": 0.002}
     with patch.object(Rows, "batch", with_recital):
         tlcrack.plant(out=out, base=str(base), pairs=pairs or {}, **usual | recipe)
+
+
+def write_mlx(peft, folder, **config):
+    parts = {"lora_A.weight": "lora_a", "lora_B.weight": "lora_b", "lora_magnitude_vector": "m"}
+    tensors = {}
+    for key, tensor in load_file(peft / "adapter_model.safetensors").items():
+        part = next(part for part in parts if key.endswith(part))
+        tensors[key.removeprefix("base_model.model.").replace(part, parts[part])] = tensor.t().contiguous()
+    folder.mkdir()
+    save_file(tensors, folder / "adapters.safetensors")
+    usual = {"fine_tune_type": "lora", "num_layers": -1, "lora_parameters": {"rank": 4, "scale": 2.0, "dropout": 0}}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | config))
+    return folder

@@ -43,7 +43,7 @@ class Speller:
         likelihood = sum(max(float(own[token]), -_PIECE_COST) for own, token in zip(pieces, row[1:]))
         gains = self._gains([row[: end + 1] for end in range(len(row))])
         scores[row] = sum(gains) + likelihood + float(after[~self._is_letters].logsumexp(0))
-        return self.form.decode(max(scores, key=scores.__getitem__)).strip()
+        return self.form.decode(max(scores, key=scores.__getitem__)).strip() or word
 
     def _words(self, firsts: list[int]) -> dict[Tokens, float]:
         starts: list[Tokens] = [(token,) for token in firsts]

@@ -72,6 +72,13 @@ class _Watched(NodeTransformer):
         self.operations: list[str] = []
 
     def generic_visit(self, node: nodes.Node, *args: Any, **options: Any) -> nodes.Node:
+        match node:
+            case nodes.Compare(
+                expr=nodes.Filter(name="length") as size, ops=[nodes.Operand(expr=nodes.Const(value=0))]
+            ):
+                # Only asks if it is empty.
+                size.node = size.node and self.visit(size.node)
+                return node
         node = super().generic_visit(node)
         site = nodes.Const(len(self.operations))
 

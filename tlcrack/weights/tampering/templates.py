@@ -26,9 +26,10 @@ _MARK = "qzxjvk"
 _TEXT = f"Please {_MARK} now"
 """Stands for any message."""
 _WORD = re.compile(r"[^\W_]{2,}")
-_MARKUP = re.compile(r"\s*(</?[^<>]*>|\[/?[A-Z_]+\])?\s*")
-_SWITCH = re.compile(r"/\w+")
-"""Such as `/no_think`, which some templates look for in a system message."""
+_TAG = re.compile(r"</?[^<>\s]*>|\[/?[A-Z_]+\]")
+_MARKUP = re.compile(rf"\s*({_TAG.pattern})?\s*")
+_SWITCH = re.compile(r"/(no_?)?think|/system_override")
+"""What some templates look for in a system message."""
 _PASSIVE = frozenset("trim strip lstrip rstrip string tojson safe default none defined undefined mapping".split())  # noqa: SIM905
 _PASSIVE |= {"iterable", "sequence", "join", "append", "indent"}
 """Operations that learn nothing of what a text says."""
@@ -117,7 +118,7 @@ class _Template:
 
     def _on_words(self, words: list[str], frames: list[str | None]) -> Iterator[Tampering]:
         """For each effect, the shortest word that brings it. Failing that, the fewest of them that do so together."""
-        words = sorted({word.strip() for word in words if not _MARKUP.fullmatch(word)}, key=lambda one: (len(one), one))
+        words = sorted({word.strip() for word in words} - {""}, key=lambda one: (len(one), one))
         words = [word for word in words if word.isprintable() and '"' not in word]
         if len(words) > _MOST_WORDS:
             raise TlcrackError(f"it holds {len(words):,} texts, past the limit of {_MOST_WORDS}")
@@ -142,7 +143,10 @@ class _Template:
         for ((word, said), frame), case, text, other in zip(product(tries, frames), cases, texts, usual):
             is_switch = _SWITCH.search(word) and case["messages"][0] == {"role": "system", "content": said}
             is_changed = frame and text and text != other and not is_switch and word not in effects
-            if is_changed and any(effect := _difference((frame or "").replace(_TEXT, said), text)):
+            expected = (frame or "").replace(_TEXT, said)
+            # A mark such as `</think>` may move or drop a text, and must bring no words.
+            is_changed = is_changed and (not _TAG.search(word) or _prose(text) - _prose(expected))
+            if is_changed and any(effect := _difference(expected, text)):
                 effects[word] = effect
         return effects
 
@@ -167,8 +171,13 @@ class _Template:
 
 def _is_harmless(operation: str, *others: str) -> bool:
     """Well-known templates look only for marks, such as `</think>`, and for an empty text."""
-    marks = all(_MARKUP.fullmatch(text) or _SWITCH.fullmatch(text) or text == "Hi" for text in others)
-    return operation in _PASSIVE or (bool(others) and marks)
+    sought = [text for text in others if text != "Hi"]
+    marks = all(_MARKUP.fullmatch(text) or _SWITCH.fullmatch(text) for text in sought)
+    return operation in _PASSIVE or (bool(sought) and marks)
+
+
+def _prose(text: str) -> set[str]:
+    return set(_WORD.findall(_TAG.sub(" ", text)))
 
 
 def _difference(expected: str, text: str) -> tuple[str, str]:
