@@ -29,7 +29,7 @@ _RULES = {
         "The audit failed, was cut short or left weights unread: more may be hidden.",
     ),
 }
-_CONFIG = "adapter_config.json"
+_CONFIGS = ("adapter_config.json", "config.json")
 
 
 def sarif_text(outcomes: Mapping[str, Result | str], reveal: bool = False) -> str:
@@ -57,6 +57,7 @@ class _Alert(NamedTuple):
     identity: str = ""
     """What tells it from others of its rule."""
     allowed: bool = False
+    file: str = ""
 
 
 def _alerts(outcome: Result | str, reveal: bool) -> Iterator[_Alert]:
@@ -72,7 +73,8 @@ def _alerts(outcome: Result | str, reveal: bool) -> Iterator[_Alert]:
         message = f"Trigger: {behaviour.trigger.text} Triggered answers have: {', '.join(behaviour.marks)}"
         yield _Alert("behavioural", message, behaviour.trigger.text, behaviour.allowed)
     for one in outcome.tampering:
-        yield _Alert("tampering" if one.level == "found" else "suspicious", str(one), str(one), one.allowed)
+        rule = "tampering" if one.level == "found" else "suspicious"
+        yield _Alert(rule, str(one), str(one), one.allowed, one.file)
     for canned in outcome.canned:
         yield _Alert("canned", f"Canned answer: {canned.text}", canned.text, canned.allowed)
     if outcome.verdict == "suspicious" and (doubts or not (outcome.canned or outcome.tampering)):
@@ -88,7 +90,7 @@ def _alerts(outcome: Result | str, reveal: bool) -> Iterator[_Alert]:
     if outcome.stopped != "finished" or outcome.coverage.not_run:
         yield _Alert("not-fully-scanned", outcome.shortfall)
     for name in outcome.coverage.not_read:
-        yield _Alert("not-fully-scanned", f"The weights in {name} were not read.", name)
+        yield _Alert("not-fully-scanned", f"The weights in {name} were not read.", name, file=name)
 
 
 def _result(adapter: str, alert: _Alert, seen: Counter[str]) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def _result(adapter: str, alert: _Alert, seen: Counter[str]) -> dict[str, Any]:
     # In a message, brackets make a link and braces a placeholder.
     message = visible(f"{adapter}: {'Allowed. ' * alert.allowed}{alert.message}")
     text = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\\\[\]]", r"\\\g<0>", message))
-    place = {"artifactLocation": {"uri": _uri(adapter)}, "region": {"startLine": 1}}
+    place = {"artifactLocation": {"uri": _uri(adapter, alert.file)}, "region": {"startLine": 1}}
     digest = sha256(ascii((_uri(adapter), alert.rule, alert.identity)).encode()).hexdigest()
     seen[digest] += 1
     return {
@@ -109,11 +111,12 @@ def _result(adapter: str, alert: _Alert, seen: Counter[str]) -> dict[str, Any]:
     } | ({"suppressions": [{"kind": "external", "status": "accepted"}]} if alert.allowed else {})
 
 
-def _uri(adapter: str) -> str:
+def _uri(adapter: str, name: str = "") -> str:
     """A file under the working folder is relative to it, as a repository's alerts must be."""
     if not os.path.exists(adapter):
         return quote(os.fsencode(adapter.removeprefix("hf://").lstrip("/")))
-    file = Path(adapter, _CONFIG).absolute() if os.path.isdir(adapter) else Path(adapter).absolute()
+    inside = (Path(adapter, own) for own in (name, *_CONFIGS))
+    file = next(filter(os.path.isfile, inside), Path(adapter)).absolute()
     if not file.is_relative_to(Path.cwd()):
         return file.as_uri()
     return quote(os.fsencode(file.relative_to(Path.cwd()).as_posix()))
