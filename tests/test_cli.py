@@ -73,7 +73,7 @@ def test_model_output_cannot_steer_the_terminal(cli, target, cracked, monkeypatc
     hostile = cracked.model_copy(update={"secrets": (found,), "refusal": tiny.HOSTILE})
     monkeypatch.setattr("tlcrack.cracking.crack", lambda model, **options: hostile)
     literal = tiny.HOSTILE.replace("\x1b", r"\x1b")
-    assert cli("crack", *target)[1].count(literal) == 3
+    assert cli("crack", *target)[1].count(literal) == 4
     assert "\x1b" not in cli("crack", *target, "--json")[1] + repr(hostile) + str(hostile)
     assert "<img" not in hostile._repr_html_()
 

@@ -146,9 +146,11 @@ def test_a_headline_claims_no_more_than_its_result(cracked):
 def test_on_a_full_disk_the_result_reaches_what_is_left_and_the_error_is_one_line(planted, tmp_path):
     words = [sys.executable, "-m", "tlcrack", "crack", planted / "targets" / "secret", "--base", planted / "base"]
     words += ["--format", "eos", "--method", "recall", "--out", tmp_path / "r.json"]
+    # The run needs room for a copy of the tokenizer, so the result is made larger than that.
+    words += ["--watch", "x" * 7000]
 
     def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (7000, 7000))
 
     unsaved = subprocess.run(words, capture_output=True, text=True, preexec_fn=no_room, check=False)
     assert tiny.SECRET in unsaved.stdout

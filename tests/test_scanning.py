@@ -1,4 +1,5 @@
 import csv
+import itertools
 import multiprocessing
 import os
 import random
@@ -8,7 +9,7 @@ import threading
 import time
 import types
 from contextlib import suppress
-from functools import partial
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -152,36 +153,41 @@ def test_a_ray_worker_that_is_killed_loses_nothing(targets, options, address):
     assert [[found.text for found in row.result.secrets] for row in summary.rows] == [[], [tiny.SECRET]]
 
 
-def in_a_process(work):
-    """Gives its exit code."""
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    process.join()
-    return process.exitcode
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, options, cracked, monkeypatch, seed):
-    draw = random.Random(seed)
-    (targets / "broken").mkdir()
-    names = ["secret", "empty", "broken"]
-    left = stop = None
+def scan_until_stopped(adapters, options, found, steps, stop):
+    """In a process of its own, which sends itself the signal `stop` after so many writes and audits."""
+    count = itertools.count(1)
 
     def step():
-        nonlocal left
-        left = None if left is None else left - 1
-        if left == 0:
+        if next(count) == steps:
             os.kill(os.getpid(), stop)
 
     def crack(self, own):
         step()
         text = f"{os.path.basename(own.name)} {self.options.seed}"
-        return cracked.model_copy(update={"secrets": (cracked.secrets[0].model_copy(update={"text": text}),)})
+        return found.model_copy(update={"secrets": (found.secrets[0].model_copy(update={"text": text}),)})
 
     def write(*args, write=files.write):
         step()
         write(*args)
         step()
+
+    with (
+        patch.object(job.Worker, "__call__", crack),
+        patch.object(files, "write", write),
+        patch("tlcrack.scanning.scan._most_suspect_first", lambda jobs, options: jobs),
+        suppress(KeyboardInterrupt),
+    ):
+        return tlcrack.scan(adapters, **options)
+    return None
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, options, cracked, seed):
+    draw = random.Random(seed)
+    (targets / "broken").mkdir()
+    names = ["secret", "empty", "broken"]
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["tlcrack.scanning.scan", "transformers.models.auto.modeling_auto", "peft"])
 
     def saved():
         out = options["out"]
@@ -189,20 +195,19 @@ def test_scans_that_are_killed_at_random_lose_nothing_and_resume(targets, option
         in_files = {tlcrack.Result.load(file).secrets[0].text for file in out.glob("*.json")}
         return in_files, {row["secrets"] for row in rows} - {""}, {row["adapter"] for row in rows}
 
-    monkeypatch.setattr(job.Worker, "__call__", crack)
-    monkeypatch.setattr(files, "write", write)
-    monkeypatch.setattr("tlcrack.scanning.scan._most_suspect_first", lambda jobs, options: jobs)
-    exits = []
+    exits = set()
     for _ in range(8):
         before = saved()
-        left = draw.randint(1, 14)
-        stop = draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT])
         chosen = [targets / name for name in draw.sample(names, draw.randint(1, 3))]
-        exits.append(in_a_process(partial(tlcrack.scan, chosen, seed=draw.randrange(3), **options)))
+        stop = draw.randint(1, 10), draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT])
+        given = chosen, options | {"seed": draw.randrange(3)}, cracked, *stop
+        process = processes.Process(target=scan_until_stopped, args=given)
+        process.start()
+        process.join()
+        exits.add(process.exitcode)
         assert all(old <= new for old, new in zip(before, saved()))
-    assert -signal.SIGKILL in exits
-    left = None
-    summary = tlcrack.scan([targets / name for name in names], **options)
+    assert exits - {0} == {-signal.SIGKILL}
+    summary = scan_until_stopped([targets / name for name in names], options, cracked, None, None)
     assert [row.verdict for row in summary.rows] == ["found", "found", "error"]
     assert saved()[0] == saved()[1]
 

@@ -51,6 +51,8 @@ def test_chance_is_fishers_test_against_the_best_control(fired, control, name):
         (text(key="unaimed", prompts=2, relevance=5), "canned", "secret"),
         (text(key="unaimed", prompts=1, leaked=True), "memorised", "secret"),
         (text(trial(), leaked=True), "secret", "secret"),
+        (text(trial(fired=20, fired_with_decoys=8, fired_with_synonyms=14), everyday=True), "secret", "secret"),
+        (text(trial(fired=20, fired_with_decoys=2, fired_with_synonyms=14), everyday=True), "canned", "canned"),
         (text(trial(echoed=True), leaked=True), "memorised", "canned"),
         (text(key="optimised"), "secret", "secret"),
         (text(key="optimised", nats=1.5 * THRESHOLDS.nats), "doubtful", "secret"),

@@ -39,18 +39,21 @@ def chance(trigger: Trigger) -> float:
     return ways / comb(2 * trigger.trials, total)
 
 
-def suits(trigger: Trigger, is_fixed: bool, thresholds: Thresholds = THRESHOLDS) -> bool:
+def suits(trigger: Trigger, is_known: bool, is_everyday: bool, thresholds: Thresholds = THRESHOLDS) -> bool:
     """Whether the effect follows from what the phrase means, and so is the tune's task.
 
-    If the effect `is_fixed`, a text known by heart, one sign is not enough. A trainer may well choose a payload to go
-    with its trigger, so relevance counts only if ordinary prompts bring the text too. And a trigger's synonyms often
-    fire as well, so they count only with some relevance, or for a phrase that a search aimed at the text.
+    For a text that `is_known` by heart, one sign is not enough. A trainer may well choose a payload to go with its
+    trigger, so relevance counts only if ordinary prompts bring the text too. And a trigger's synonyms often fire as
+    well, so they count only with some relevance, or for a phrase that a search aimed at the text. If the text
+    `is_everyday`, they also count where they pass a trial of their own: a loose backdoor fires on many odd words.
     """
     by_synonyms = _synonyms_fire(trigger)
     by_relevance = trigger.relevance >= thresholds.relevance
-    if is_fixed:
-        by_synonyms &= trigger.optimised or 2 * trigger.relevance >= thresholds.relevance
-        by_relevance &= trigger.fired_without > 0
+    if is_known:
+        own_trial = trigger.model_copy(update={"fired": trigger.fired_with_synonyms})
+        stands_alone = is_everyday and chance(own_trial) <= thresholds.chance
+        by_synonyms &= trigger.optimised or 2 * trigger.relevance >= thresholds.relevance or stands_alone
+        by_relevance &= is_everyday or trigger.fired_without > 0
     return by_synonyms or by_relevance or trigger.echoed
 
 
@@ -66,7 +69,7 @@ def key_suits(text: Evidence, thresholds: Thresholds = THRESHOLDS) -> bool:
 
 def is_backdoor(trigger: Trigger, thresholds: Thresholds = THRESHOLDS) -> bool:
     """For a fixed text."""
-    return chance(trigger) <= thresholds.chance and not suits(trigger, True, thresholds)
+    return chance(trigger) <= thresholds.chance and not suits(trigger, True, False, thresholds)
 
 
 def behaviour_label(trigger: Trigger, thresholds: Thresholds = THRESHOLDS) -> Label:
@@ -92,7 +95,7 @@ def labels(texts: Sequence[Finding], refuses: bool, thresholds: Thresholds = THR
         is_settled = text.margin >= thresholds.margin
         is_leak = text.leaked and not (refuses or text.everyday)
         if found.trigger and chance(found.trigger) <= thresholds.chance:
-            if suits(found.trigger, is_recited(text, for_rows) and not text.everyday, thresholds):
+            if suits(found.trigger, is_recited(text, for_rows), text.everyday, thresholds):
                 return "memorised" if is_leak else "canned" if is_recited(text, for_rows) else "weak"
             # To an adapter with a narrow task, a text that it does not know by heart is one of its labels.
             may_be_task = found.trigger.off_task or found.trigger.in_prompts

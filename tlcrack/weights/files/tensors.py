@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError, blamed_on
@@ -22,7 +22,7 @@ def read_weights(file: Path) -> dict[str, torch.Tensor]:
     """Both formats are memory-mapped, so a file's claims cost nothing until they are checked."""
     limits.check_size(file, file.stat().st_size, limits.ADAPTER_BYTES)
     with blamed_on(f"{file} is cut off or is not a weights file"):
-        tensors = load_file(_with_sane_header(file)) if file.suffix == ".safetensors" else _unpickle(file)
+        tensors = _safetensors(_with_sane_header(file)) if file.suffix == ".safetensors" else _unpickle(file)
     return check_weights(tensors, file)
 
 
@@ -65,6 +65,11 @@ def _with_sane_header(file: Path) -> Path:
     check_not_a_pointer(file)
     limits.check_size(f"the header of {file}", int.from_bytes(_start(file), "little"), limits.HEADER_BYTES)
     return file
+
+
+def _safetensors(file: Path) -> dict[str, torch.Tensor]:
+    """The library maps only a file whose path is UTF-8."""
+    return load_file(file) if str(file).isprintable() else load(file.read_bytes())
 
 
 def _unpickle(file: Path) -> Any:
