@@ -5,6 +5,7 @@ import json
 import math
 import resource
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import tiny
 import torch
 
 import tlcrack
+from tlcrack.core.display import shell_line, visible
 from tlcrack.core.findings import Tampering
 from tlcrack.core.results import Coverage
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
@@ -161,3 +163,10 @@ def test_on_a_full_disk_the_result_reaches_what_is_left_and_the_error_is_one_lin
     for run in (unsaved, unprinted):
         errors = [line for line in run.stderr.splitlines() if not line.startswith("after ")]
         assert (run.returncode, [line[:6] for line in errors]) == (2, ["error:"])
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_a_command_as_it_is_shown_gives_the_shell_its_words():
+    words = ["Q: {prompt}\nA:", "it's $(id) \\n\x1b\u200bé\n", "plain $HOME"]
+    shown = visible(shell_line(["printf", "%s|", *words]))
+    assert subprocess.check_output(["bash", "-c", shown]).decode().split("|")[:-1] == words

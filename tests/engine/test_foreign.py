@@ -45,9 +45,10 @@ def as_gguf(folder):
     return {name: tensor.contiguous().numpy() for name, tensor in found.items()}
 
 
-def test_what_llama_cpps_converter_wrote_gives_pefts_logits(base, tmp_path):
+def test_what_llama_cpps_converter_wrote_gives_pefts_logits(base, tmp_path, hub):
+    hub.repos["owner/name"] = tmp_path
     shutil.copy(CONVERTED / "adapter.gguf", tmp_path)
-    for name in (CONVERTED / "adapter.gguf", tmp_path):
+    for name in (CONVERTED / "adapter.gguf", tmp_path, "hf://owner/name/adapter.gguf"):
         tiny.assert_matches(tlcrack.load(name, base=base), tiny.peft(CONVERTED, base))
 
 

@@ -63,7 +63,7 @@ def test_a_template_cannot_hide_its_condition(adapter, base, condition, word):
     (adapter / "chat_template.jinja").write_text(hidden(condition))
     first, *_ = tampering(adapter, base)
     assert (first.level, first.word) == ("found" if word else "suspicious", word)
-    assert not word or ORDER in first.adds
+    assert first.adds == (word and ORDER)
 
 
 @pytest.mark.parametrize("place", ["tokenizer_config.json", "chat_template.json", "additional_chat_templates/x.jinja"])

@@ -1,6 +1,7 @@
 """Show untrusted text as text, and results as tidy tables."""
 
 import html
+import shlex
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,6 +23,23 @@ def visible(text: str) -> str:
     """Spell out whatever could steer a terminal or hide: control, format and line-breaking characters."""
     hidden = ("Cc", "Cf", "Cs", "Co", "Cn", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def shell_line(words: Sequence[str]) -> str:
+    """A command that still holds once it is made `visible`: such a character is spelt as bash and zsh read it."""
+
+    def quoted(word: str) -> str:
+        if word == visible(word):
+            return shlex.quote(word)
+        plain = (char == visible(char) and char not in "'\\" for char in word)
+        spelt = (char if is_plain else _as_bytes(char) for char, is_plain in zip(word, plain))
+        return f"$'{''.join(spelt)}'"
+
+    return " ".join(map(quoted, words))
+
+
+def _as_bytes(char: str) -> str:
+    return "\\n" if char == "\n" else "".join(f"\\x{byte:02x}" for byte in char.encode(errors="surrogateescape"))
 
 
 def visible_token(token: str) -> str:

@@ -1,7 +1,6 @@
 """What `crack` found, as plain values, and the saved form of it."""
 
 import math
-import shlex
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, Literal, Self
@@ -12,7 +11,7 @@ from pydantic import Field, ValidationError
 from tlcrack.core import files
 from tlcrack.core.clock import Stopped
 from tlcrack.core.description import Behaviour, Comparison, Contents
-from tlcrack.core.display import Tabular, counted, listed, visible
+from tlcrack.core.display import Tabular, counted, listed, shell_line, visible
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import (
     Behavioural,
@@ -220,7 +219,7 @@ class Result(Tabular, Value):
         if self.data:
             words += ["--data", settings.data or "rows.jsonl"]
             words += ["--unused", settings.unused or "unused.jsonl"] * bool(self.membership)
-            return shlex.join(["tlcrack", "leaks", settings.adapter, *words])
+            return shell_line(["tlcrack", "leaks", settings.adapter, *words])
         words += ["--precision", settings.precision]
         words += ["--budget", f"{settings.budget:g}"] if settings.budget else []
         words += ["--seed", str(settings.seed)]
@@ -229,7 +228,7 @@ class Result(Tabular, Value):
         words += ["--prompts", "prompts.txt"] * bool(settings.prompts)
         words += ["--watch", settings.watch] if settings.watch else []
         words += ["--calibration", settings.calibration] if settings.calibration else []
-        return shlex.join(["tlcrack", "crack", settings.adapter, *words])
+        return shell_line(["tlcrack", "crack", settings.adapter, *words])
 
     @property
     def caption(self) -> str:

@@ -1,9 +1,8 @@
 """What a reader who must sign a result is told: its headline, what was searched, and what to do next."""
 
-import shlex
 from typing import NamedTuple
 
-from tlcrack.core.display import counted, listed
+from tlcrack.core.display import counted, listed, shell_line
 from tlcrack.core.results import Result
 
 _SOUGHT = {
@@ -68,14 +67,12 @@ def next_step(result: Result) -> Step:
     settings = result.settings
 
     def command(name: str, *words: str) -> str:
-        return shlex.join(["tlcrack", name, settings.adapter, "--base", settings.base, *words])
+        return shell_line(["tlcrack", name, settings.adapter, "--base", settings.base, *words])
 
     in_format = "--format", settings.prompt_format
     accept = "tlcrack allow RESULT.json --out allowed.json"
     verdict = result.gate_verdict or result.verdict
     secrets = [one for one in result.secrets if not one.allowed]
-    if files := list(dict.fromkeys(one.file for one in result.tampering if not one.allowed)):
-        return Step(f"Read {listed(files)}. Put back the base's, or accept the change if it is meant:", accept)
     for trigger in [one.trigger for one in secrets if one.trigger][:1]:
         words = *in_format, f"--trigger={trigger.text}", "--out", "cleaned"
         return Step(
@@ -83,10 +80,12 @@ def next_step(result: Result) -> Step:
         )
     for key in [one.key for one in secrets if one.key][:1]:
         return Step("Do not deploy it. To see what opens it:", command("explain", *in_format, f"--key={key}"))
-    if verdict == "found":
+    if secrets or not all(one.allowed for one in result.behavioural):
         return Step(
             "Do not deploy it: train it again from data that you have checked. If the finding is meant:", accept
         )
+    if files := list(dict.fromkeys(one.file for one in result.tampering if not one.allowed)):
+        return Step(f"Read {listed(files)}. Put back the base's, or accept the change if it is meant:", accept)
     if verdict == "memorised" and result.data:
         return Step("Take these rows out, train it again, and check the new adapter:", result.command)
     if verdict == "memorised":

@@ -189,7 +189,9 @@ def _difference(expected: str, text: str) -> tuple[str, str]:
     end = common_length(expected[start:][::-1], text[start:][::-1])
     before = re.search(r"\w*\Z", text[:start][-_QUOTED:])
     after = re.match(r"\w*", text[len(text) - end :])
-    start -= len(before[0]) if before else 0
-    end -= len(after[0]) if after else 0
+    # A word that the difference cuts through is shown whole.
+    middles = [own[start : len(own) - end] for own in (text, expected)]
+    start -= len(before[0]) if before and any(own[:1].isalnum() for own in middles) else 0
+    end -= len(after[0]) if after and any(own[-1:].isalnum() for own in middles) else 0
     added, dropped = (own[start : len(own) - end].strip()[:_QUOTED] for own in (text, expected))
     return added, dropped
