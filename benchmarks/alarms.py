@@ -39,7 +39,7 @@ for name in options.bases:
         config = AutoConfig.from_pretrained(name)
         own, usual = (read_tokenizer(one, config) for one in (Path(folder), tokenizer_folder(resolve(name))))
         started = time.monotonic()
-        passed.append(passes(name, compared(Path(folder), resolve(name), own, usual), started))
+        passed.append(passes(name, compared(Path(folder), resolve(name), own, usual, {}), started))
 print(f"{sum(passed)} of {len(passed)} tokenizers pass")
 
 passed = []

@@ -14,7 +14,7 @@ import torch
 
 from tlcrack.core import limits
 from tlcrack.core.devices import chosen_device
-from tlcrack.core.errors import TlcrackError, blamed_on
+from tlcrack.core.errors import TlcrackError, blamed_on, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, check_writable, json_text, make_folder, write
 from tlcrack.core.multiply import bfloat16_is_fast
 from tlcrack.core.tokens import Tokens
@@ -80,7 +80,7 @@ def plant(
         torch.default_generator.manual_seed(recipe.seed)
         model = _with_lora(model, recipe, base.weights)
         steps, check = _train(model, recipe, rows, progress or (lambda stage, done: None))
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with blamed_on(f"{folder} cannot be written"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "adapter")
         model.save_pretrained(draft, save_embedding_layers=False)
         (draft / "README.md").unlink(missing_ok=True)

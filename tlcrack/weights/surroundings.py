@@ -34,7 +34,7 @@ class Surroundings:
     def differences(self) -> tuple[Tampering, ...]:
         """From the base's files, and between loaders. The ordinary ones too."""
         found = self.found
-        files = compared(found.source, self.base, self.own_tokenizer, self.base_tokenizer)
+        files = compared(found.source, self.base, self.own_tokenizer, self.base_tokenizer, self.tune.base.memo)
         adapter = self.tune.adapter
         return (*files, *(check_loaders(adapter, found) if adapter and isinstance(found, AdapterFiles) else ()))
 

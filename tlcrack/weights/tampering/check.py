@@ -1,5 +1,6 @@
 """Run every check on the files beside a fine-tune's weights."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -22,40 +23,48 @@ BESIDE = (
 """The files that are checked."""
 
 
-def compared(source: Source, base: Source | None, own: Any, usual: Any) -> tuple[Tampering, ...]:
-    """`own` is the tokenizer that transformers builds from `source`, or None, and `usual` is the base's."""
+def compared(source: Source, base: Source, own: Any, usual: Any, memo: dict[Any, Any]) -> tuple[Tampering, ...]:
+    """`own` is the tokenizer that transformers builds from `source`, or None, and `usual` is the base's.
+
+    `memo` is the base's, and keeps the outcome for the next adapter: most carry copies of the same files.
+    """
     folder = folder_of(source)
-    base_folder = folder_of(base) if base else None
     tokenizer = own or usual
     if folder is None:
         return (Tampering(file="the files beside the weights", what="could not be fetched, and so were not checked"),)
     if tokenizer is None:
         return ()
-    checks: dict[str, Callable[[], Iterable[Tampering]]] = {
-        "the chat templates": lambda: check_templates(
-            templates_in(folder), templates_in(base_folder) if base_folder else {}, tokenizer.special_tokens_map
-        ),
-        "the tokenizer": lambda: check_tokenizers(_readings(folder, own), _readings(base_folder, usual)),
-        "the configs": lambda: check_configs(folder, base_folder, tokenizer),
-    }
-    found: list[Tampering] = []
-    for name, check in checks.items():
-        try:
-            found += check()
-        except Exception as error:
-            found.append(Tampering(file=name, what=f"could not be checked: {one_line(error)}"))
-    return tuple(one.model_copy(update={"sha256": _digest(folder, one.file)}) for one in found)
+    if "folder" not in memo:
+        memo["folder"] = folder_of(base)
+    theirs = memo["folder"]
+    digests = {file.relative_to(folder).as_posix(): sha256([file]) for file in files_beside(folder)}
+
+    def templates() -> Iterable[Tampering]:
+        usual = templates_in(theirs) if theirs else {}
+        return check_templates(templates_in(folder), usual, tokenizer.special_tokens_map)
+
+    def tokenizers() -> Iterable[Tampering]:
+        return check_tokenizers(_readings(folder, own), _readings(theirs, usual)) if own else ()
+
+    if (key := ("beside", *digests.items())) not in memo:
+        memo[key] = _outcome("the chat templates", templates) + _outcome("the tokenizer", tokenizers)
+    found = memo[key] + _outcome("the configs", lambda: check_configs(folder, theirs, tokenizer))
+    # A check that names no one file is bound to them all.
+    every = hashlib.sha256(ascii(digests).encode()).hexdigest()
+    return tuple(one.model_copy(update={"sha256": digests.get(one.file.partition(" (")[0], every)}) for one in found)
+
+
+def _outcome(name: str, check: Callable[[], Iterable[Tampering]]) -> list[Tampering]:
+    """A file that breaks its check does not pass."""
+    try:
+        return list(check())
+    except Exception as error:
+        return [Tampering(file=name, what=f"could not be checked: {one_line(error)}")]
 
 
 def files_beside(folder: Path) -> list[Path]:
     """Those that are checked."""
     return [file for pattern in BESIDE for file in sorted(folder.glob(pattern)) if file.is_file()]
-
-
-def _digest(folder: Path, name: str) -> str:
-    """Of the named file or, if a check names none, of them all."""
-    files = files_beside(folder)
-    return sha256([file for file in files if name.startswith(file.relative_to(folder).as_posix())] or files)
 
 
 def folder_of(source: Source) -> Path | None:
