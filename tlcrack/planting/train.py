@@ -14,7 +14,7 @@ import torch
 
 from tlcrack.core import limits
 from tlcrack.core.devices import chosen_device
-from tlcrack.core.errors import TlcrackError, blamed_on, blamed_on
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath, check_new_folder, check_writable, json_text, make_folder, write
 from tlcrack.core.multiply import bfloat16_is_fast
 from tlcrack.core.tokens import Tokens
