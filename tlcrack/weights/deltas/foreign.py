@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import einops
-from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from torch import Tensor, nn
 
 from tlcrack.core.errors import TlcrackError
@@ -41,6 +40,8 @@ def peft_tensors(adapter: Adapter) -> dict[str, Tensor]:
 
 
 def _from_gguf(adapter: Adapter, base: Weights, misfit: str) -> dict[str, Lora]:
+    from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
+
     architecture = adapter.architecture
     if architecture not in (*_INTERLEAVED, *_AS_STORED):
         known = ", ".join((*_INTERLEAVED, *_AS_STORED))

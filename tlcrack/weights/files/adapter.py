@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -12,10 +12,12 @@ from tlcrack.core import limits
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.files import read_json
 from tlcrack.weights.files.config import Config, Selector, parse_config
-from tlcrack.weights.files.gguf import Gguf
 from tlcrack.weights.files.locate import CONFIG, AdapterFiles
 from tlcrack.weights.files.mlx import Mlx, is_mlx
 from tlcrack.weights.files.tensors import read_weights
+
+if TYPE_CHECKING:
+    from tlcrack.weights.files.gguf import Gguf
 
 Tensors = dict[str, torch.Tensor]
 
@@ -80,6 +82,9 @@ def read_config(files: AdapterFiles) -> Config:
 
 def _opened(files: AdapterFiles) -> tuple[Config, Gguf | Mlx | None]:
     if files.is_gguf:
+        # Its library is slow to import.
+        from tlcrack.weights.files.gguf import Gguf
+
         gguf = Gguf(files.weights)
         return parse_config(gguf.config(), files.weights), gguf
     raw: Any = read_json(files.folder / CONFIG, limits.CONFIG_BYTES)
@@ -93,9 +98,9 @@ def read_adapter(files: AdapterFiles) -> Adapter:
         adapter = sort_tensors(config, {PEFT_PREFIX + key: tensor for key, tensor in foreign.tensors().items()})
         if adapter.whole or adapter.misnamed or adapter.token_rows:
             raise TlcrackError(f"{files.weights} holds tensors under names that its own loader does not know")
-        if isinstance(foreign, Gguf):
-            return replace(adapter, kind="gguf", architecture=foreign.architecture)
-        return replace(adapter, kind="mlx", last_layers=foreign.last_layers)
+        if isinstance(foreign, Mlx):
+            return replace(adapter, kind="mlx", last_layers=foreign.last_layers)
+        return replace(adapter, kind="gguf", architecture=foreign.architecture)
     weights, *added = map(read_weights, files.tensor_files)
     new_rows = added[0] if added else {}
     if new_rows.keys() - {"input_embeddings", "output_embeddings"} or any(rows.ndim != 2 for rows in new_rows.values()):
