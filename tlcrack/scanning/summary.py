@@ -55,7 +55,7 @@ class Summary(Tabular):
             note = "; ".join(filter(None, [row.note, *_notes(result)])) if result else row.error or ""
             lines.append((row.adapter, row.verdict, secrets, keys, result and result.seconds, note, row.file, triggers))
         # pandas' own type for text cannot hold a name that is not UTF-8.
-        return pd.DataFrame(lines, columns=_COLUMNS, dtype=object)
+        return pd.DataFrame(lines, columns=_COLUMNS, dtype=object).astype({"seconds": float})
 
     @property
     def outcomes(self) -> dict[str, Result | str]:

@@ -45,7 +45,8 @@ class Ranking(Tabular, list[Suspect]):
             )
             for one in self
         ]
-        return pd.DataFrame(rows, columns=["adapter", "score", "words", "note", "tampering"])
+        table = pd.DataFrame(rows, columns=["adapter", "score", "words", "note", "tampering"], dtype=object)
+        return table.astype({"score": float})
 
     @property
     def shown(self) -> pd.DataFrame:
