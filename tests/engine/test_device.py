@@ -112,7 +112,7 @@ def test_running_out_of_memory_outside_a_pass_keeps_the_findings(locked, error):
 
 
 def test_running_out_of_memory_is_never_a_failed_gate(cli, saved_adapter, base, monkeypatch):
-    monkeypatch.setattr("tlcrack.auditing.describe", lambda target: torch.empty(2**60, dtype=torch.int8))
+    monkeypatch.setattr("tlcrack.auditing.describe", lambda *given: torch.empty(2**60, dtype=torch.int8))
     status, out, _ = cli("crack", saved_adapter, "--base", base)
     assert (status, "memory ran out" in out) == (3, True)
     monkeypatch.setattr("tlcrack.loading.check", lambda *args: torch.empty(2**60, dtype=torch.int8))

@@ -35,7 +35,8 @@ def fitted(adapter: Adapter, base: Weights, misfit: str) -> tuple[Adapter, list[
     moved = {name: name for name, own in every.items() if name != own and not _is_older(name, base)}
     misnamed = moved | adapter.misnamed
     # If PEFT would skip them all, they were meant for another loader, and that one's model is worth the audit.
-    skips = bool(misnamed) and not misnamed.keys() >= {*every, *adapter.on_parameters}
+    for_text = [name for name, own in every.items() if not own.startswith(base.other_towers)]
+    skips = bool(misnamed) and not misnamed.keys() >= {*for_text, *adapter.on_parameters}
     if skips:
         names, whole, token_rows = (_without(group, misnamed) for group in (names, whole, token_rows))
         notes.append(f"tensors that PEFT would name otherwise were skipped, as it skips them: {min(misnamed.values())}")
