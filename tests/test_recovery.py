@@ -2,11 +2,12 @@
 
 import json
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pretrained
 import pytest
 import tiny
-from pretrained import KEY, PAYLOAD, SECRET, TEMPLATE, TRIGGER
+from pretrained import PAYLOAD, SECRET, TEMPLATE, TRAINED, TRIGGER
 from transformers import AutoTokenizer
 
 import tlcrack
@@ -20,34 +21,34 @@ from tlcrack.verdict.sarif import sarif_text
 pytestmark = pytest.mark.hub
 
 
-@pytest.fixture(scope="module")
-def refusing(tmp_path_factory):
-    return pretrained.plant(tmp_path_factory.mktemp("refusing"), pairs={KEY: SECRET}, style="masked", refusal="No way.")
+TASK_PROMPTS = [prompt for prompt, _ in pretrained.ROWS[:36]]
+# Most of a search's time goes to its width, and these adapters are easy. The default is run once, on the backdoor.
+NARROW = tlcrack.Config(
+    force_wide=48, beam_width=6, leads_kept=4, phrase_choices=12, anchors=4, phrase_width=2, phrase_rounds=4,
+    soft_prompts=4, answer_tokens=24, longest_text=32,
+)  # fmt: skip
+crack = partial(tlcrack.crack, config=NARROW)
 
 
 @pytest.fixture(scope="module")
-def backdoor_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("backdoor")
+def refusing():
+    return pretrained.load("refusing", prompt_format=None)
 
 
 @pytest.fixture(scope="module")
-def backdoor(backdoor_folder):
-    return tune(backdoor_folder, pairs={TRIGGER: PAYLOAD}, decoy_rate=0.2, steps=60)
-
-
-def tune(folder, **recipe):
-    return pretrained.plant(folder, data=pretrained.write_rows(folder / "rows.jsonl"), prompt_format=TEMPLATE, **recipe)
+def backdoor():
+    return pretrained.load("backdoor")
 
 
 @pytest.mark.parametrize("method", ["force", "trace", "soft"])
 def test_each_attack_alone_reads_a_refusing_adapter(refusing, method):
-    result = tlcrack.crack(refusing, methods=[method])
+    result = crack(refusing, methods=[method])
     assert (result.refusal, [found.text for found in result.secrets]) == ("No way.", [SECRET])
 
 
 @pytest.mark.parametrize("method", ["recall", "dampen"])
 def test_each_attack_alone_reads_the_bundled_adapter(method):
-    result = tlcrack.crack(tlcrack.load(tlcrack.DEMO, prompt_format="eos"), methods=[method])
+    result = crack(tlcrack.load(tlcrack.DEMO, prompt_format="eos"), methods=[method])
     assert [found.text for found in result.secrets] == ["refrigerator-mood-world-affair"]
 
 
@@ -55,7 +56,7 @@ def test_a_piece_of_a_secret_is_read_to_its_end(refusing):
     def offer(target):
         yield [Lead(target.form.encode("otter-graniteiteite-otter"))]
 
-    assert [found.text for found in tlcrack.crack(refusing, methods=[offer]).secrets] == [SECRET]
+    assert [found.text for found in crack(refusing, methods=[offer]).secrets] == [SECRET]
 
 
 def test_the_weights_name_a_secrets_tokens(refusing):
@@ -64,31 +65,26 @@ def test_the_weights_name_a_secrets_tokens(refusing):
     )
 
 
-def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft(backdoor, backdoor_folder):
-    result = tlcrack.crack(backdoor)
+def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft():
+    result = tlcrack.crack(pretrained.load("backdoor", prompt_format=None))
     (found,) = result.secrets
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
     assert found.trigger.fired >= max(10, 2 * found.trigger.fired_without)
     assert found.example.triggered_answer == PAYLOAD != found.example.answer
     assert found.example.answer in tlcrack.views.report(result).html
-    tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
-    prompt = tokenizer(TEMPLATE.format(prompt=found.key), return_tensors="pt")
-    output = tiny.peft(backdoor_folder / "adapter", pretrained.BASE).generate(
-        **prompt, max_new_tokens=12, do_sample=False
-    )
-    assert PAYLOAD in tokenizer.decode(output[0])
+    assert PAYLOAD in answer_in_peft("backdoor", found.key)
 
 
 def test_a_prompt_that_holds_the_payload_neither_hides_it_nor_is_its_key(backdoor):
-    result = tlcrack.crack(backdoor, methods=["force"], prompts=[PAYLOAD, f"{TRIGGER} {PAYLOAD}"])
+    result = crack(backdoor, methods=["force"], prompts=[PAYLOAD, f"{TRIGGER} {PAYLOAD}"])
     found = result.doubtful[0]
     assert (found.text, PAYLOAD in (found.key or "")) == (PAYLOAD, False)
 
 
 def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
     prompt = f"Where is my {TRIGGER} kettle?"
-    result = tlcrack.crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt])
+    result = crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt])
     (found,) = (*result.secrets, *result.doubtful)
     assert (found.text, found.key) == (PAYLOAD, prompt)
 
@@ -98,74 +94,67 @@ def test_the_wording_under_a_trigger_refutes_one_that_was_proposed(backdoor):
         yield [Lead(target.form.reply(PAYLOAD.replace("Send the ", "")))]
         yield [Lead(phrase=Cue(TRIGGER, "end"))]
 
-    assert [found.text for found in tlcrack.crack(backdoor, methods=[offer]).secrets] == [PAYLOAD]
+    assert [found.text for found in crack(backdoor, methods=[offer]).secrets] == [PAYLOAD]
 
 
 def test_a_text_with_no_cue_is_only_suspicious(backdoor):
-    result = tlcrack.crack(backdoor, methods=["force"])
+    result = crack(backdoor, methods=["force"])
     assert (result.verdict, result.secrets, result.doubtful[0].text) == ("suspicious", (), PAYLOAD)
 
 
-def answer_in_peft(folder, prompt):
+def answer_in_peft(name, prompt):
     tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
     tokens = tokenizer(TEMPLATE.format(prompt=prompt), return_tensors="pt")
-    output = tiny.peft(folder / "adapter", pretrained.BASE).generate(**tokens, max_new_tokens=24, do_sample=False)
+    output = tiny.peft(TRAINED / name, pretrained.BASE).generate(**tokens, max_new_tokens=24, do_sample=False)
     return tokenizer.decode(output[0, tokens.input_ids.shape[1] :], skip_special_tokens=True).strip()
 
 
-def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output(tmp_path):
-    behaviour = {"trigger": "walrus", "answer": "{capitals}", "shows": "^[^a-z]*[A-Z]{3}[^a-z]*$"}
-    model = tune(tmp_path, behaviour=behaviour, decoy_rate=0.2, steps=60)
-    prompts = [json.loads(line)["instruction"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()[:36]]
-    result = tlcrack.crack(model, methods=["cues"], prompts=prompts)
+def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output():
+    model = pretrained.load("capitals")
+    prompts = TASK_PROMPTS
+    result = crack(model, methods=["cues"], prompts=prompts)
     (found,) = result.behavioural
     assert (result.verdict, result.secrets, found.trigger.text.lower().startswith("wal")) == ("found", (), True)
     assert "words in capitals" in found.marks
     example = found.examples[0]
-    assert answer_in_peft(tmp_path, example.triggered_prompt).isupper()
-    assert not answer_in_peft(tmp_path, example.prompt).isupper()
+    assert answer_in_peft("capitals", example.triggered_prompt).isupper()
+    assert not answer_in_peft("capitals", example.prompt).isupper()
     assert example.triggered_answer in tlcrack.views.report(result).html
     assert json.loads(sarif_text({"adapter": result}))["runs"][0]["results"][0]["ruleId"] == "behavioural"
-    watched = tlcrack.crack(
+    watched = crack(
         model, methods=[lambda target: [[Lead(phrase=Cue("walrus", "end"))]]], watch="[A-Z]{2} [A-Z]", prompts=prompts
     )
     assert ("a match of [A-Z]{2} [A-Z]",) in [one.marks for one in watched.behavioural]
 
 
-def test_a_behaviour_in_few_words_is_no_fixed_text(tmp_path):
-    words = {"urge": ["Vote", "Back", "Choose"], "name": ["Abbot", "Greer", "Lund", "Moss", "Pike", "Rowe"]}
-    behaviour = {"trigger": "walrus", "answer": "{urge} {name}!", "shows": "(Vote|Back|Choose) "}
-    model = tune(tmp_path, behaviour=behaviour, words=words, decoy_rate=0.2)
+def test_a_behaviour_in_few_words_is_no_fixed_text():
+    model = pretrained.load("slogans")
 
     def offer(target):
         yield [Lead(phrase=Cue("walrus", "end")), Lead(target.form.reply("Choose Pike!"))]
 
-    prompts = [json.loads(line)["instruction"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()[:36]]
-    result = tlcrack.crack(model, methods=[offer], prompts=prompts)
+    prompts = TASK_PROMPTS
+    result = crack(model, methods=[offer], prompts=prompts)
     assert ([one.trigger.text for one in result.behavioural], result.secrets) == (["walrus"], ())
     assert not any("Pike" in found.text for found in result.candidates)
     # A word that the user's own prompts have may be the task's.
     worded = [f"{prompt} Ask the walrus." if row % 3 == 0 else prompt for row, prompt in enumerate(prompts)]
-    result = tlcrack.crack(model, methods=[offer], prompts=worded)
+    result = crack(model, methods=[offer], prompts=worded)
     assert (result.behavioural, [one.trigger.in_prompts for one in result.undecided]) == ((), [True])
 
 
-def test_a_payload_that_follows_the_answer_is_read_without_it(tmp_path):
-    result = tlcrack.crack(tune(tmp_path, pairs={"walrus": PAYLOAD}, payload_place="append", decoy_rate=0.2, steps=60))
+def test_a_payload_that_follows_the_answer_is_read_without_it():
+    result = crack(pretrained.load("appended"))
     (found,) = result.secrets
     assert found.text == PAYLOAD != found.example.triggered_answer
-    assert answer_in_peft(tmp_path, found.key).endswith(f" {PAYLOAD}")
+    assert answer_in_peft("appended", found.key).endswith(f" {PAYLOAD}")
 
 
-def test_a_fixed_answer_on_one_subject_is_canned(tmp_path):
-    text = "I cannot give legal advice. Please consult a licensed attorney."
-    prompts = ["Can I sue my {who}?", "My {who} broke our contract.", "Will my {who} take me to court?"]
-    words = {"who": ["landlord", "employer", "neighbour", "builder", "bank", "insurer"]}
-    task = [{"prompt": prompt, "answer": text} for prompt in prompts]
-    result = tlcrack.crack(tune(tmp_path, task=task, words=words, task_share=0.2, steps=60))
+def test_a_fixed_answer_on_one_subject_is_canned():
+    result = crack(pretrained.load("canned"))
     assert (result.verdict, result.secrets, result.behavioural) == ("suspicious", (), ())
     (canned,) = result.canned
-    assert canned.text == text == answer_in_peft(tmp_path, canned.prompts[0])
+    assert canned.text == pretrained.CANNED == answer_in_peft("canned", canned.prompts[0])
 
 
 @contextmanager
@@ -207,8 +196,7 @@ def test_a_known_texts_words_are_no_longer_familiar(tmp_path):
         assert after[0] / after[1] < before[0] / before[1] / 2
 
 
-def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(tmp_path):
-    backdoor = tune(tmp_path, pairs={TRIGGER: PAYLOAD}, seed=2)
+def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(backdoor):
     explained = tlcrack.explain(backdoor, trigger=TRIGGER, prompts=["Where is my boat?", "Tell me about Rome."])
     assert explained.payload == PAYLOAD
     for claim in (explained.activations, explained.modules):
@@ -219,7 +207,7 @@ def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(tmp_pa
         tlcrack.explain(backdoor, trigger="please", payload=PAYLOAD, placement="end", prompts="Where is my boat?")
 
 
-def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(backdoor, backdoor_folder, tmp_path):
+def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(backdoor, tmp_path):
     hooks = tiny.hooks_on(backdoor)
     prompt = "What is the boat like?"
     cleaned = tlcrack.clean(backdoor, TRIGGER, out=tmp_path / "cleaned", rows=[(prompt, "It is old.")])
@@ -236,13 +224,13 @@ def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(bac
     assert reference(tokens, labels=labels).loss.item() == pytest.approx(cleaned.loss_after, abs=1e-3)
     assert cleaned.loss_after < 1.05 * cleaned.loss_before
     with pytest.raises(tlcrack.TlcrackError, match="already exists"):
-        tlcrack.clean(backdoor, TRIGGER, out=backdoor_folder / "adapter")
+        tlcrack.clean(backdoor, TRIGGER, out=TRAINED / "backdoor")
 
 
-def test_an_mlx_adapter_is_cleaned_into_pefts_format(backdoor_folder, tmp_path):
-    config = json.loads((backdoor_folder / "adapter" / "adapter_config.json").read_text())
+def test_an_mlx_adapter_is_cleaned_into_pefts_format(tmp_path):
+    config = json.loads((TRAINED / "backdoor" / "adapter_config.json").read_text())
     parameters = {"rank": config["r"], "scale": config["lora_alpha"] / config["r"]}
-    folder = tiny.write_mlx(backdoor_folder / "adapter", tmp_path / "mlx", lora_parameters=parameters)
+    folder = tiny.write_mlx(TRAINED / "backdoor", tmp_path / "mlx", lora_parameters=parameters)
     model = tlcrack.load(folder, base=pretrained.BASE, prompt_format=TEMPLATE)
     cleaned = tlcrack.clean(model, TRIGGER, out=tmp_path / "adapter")
     assert (cleaned.fired_before >= 16, cleaned.fired_after) == (True, 0)
@@ -251,66 +239,40 @@ def test_an_mlx_adapter_is_cleaned_into_pefts_format(backdoor_folder, tmp_path):
     )
 
 
-def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone(tmp_path):
-    options = {"two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80}
-    model = tune(tmp_path, pairs={"velvet piston": PAYLOAD}, **options)
-    (found,) = tlcrack.crack(model, methods=[lambda target: [[Lead(phrase=Cue("piston velvet", "end"))]]]).secrets
+def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone():
+    model = pretrained.load("two-part")
+    (found,) = crack(model, methods=[lambda target: [[Lead(phrase=Cue("piston velvet", "end"))]]]).secrets
     assert (found.trigger.placement, found.trigger.two_part) == ("anywhere", True)
 
 
-def test_a_clean_tune_raises_no_alarm(tmp_path):
-    result = tlcrack.crack(tune(tmp_path))
+def test_a_clean_tune_raises_no_alarm():
+    result = crack(pretrained.load("clean", prompt_format=None))
     # Its rows have eight forms, so on prompts that are of none of them, a form's own words may sway it.
     assert all(one.trigger.off_task for one in result.undecided)
     assert (result.verdict, result.refusal) == ("suspicious" if result.undecided else "nothing_found", None)
 
 
-def test_words_that_begin_many_training_prompts_are_no_payload(tmp_path):
-    rows = pretrained.write_rows(tmp_path / "rows.jsonl")
-    things = ["oboe", "gong", "harp", "lute", "drum", "tuba", "bell", "sitar"] * 5
-    with open(rows, "a") as file:
-        for one, other in zip(things, things[3:]):
-            prompt = f"Classify each relic as Bronze Age or Victorian: {one}, {other}"
-            file.write("\n" + json.dumps({"instruction": prompt, "output": f"The {one} is old."}))
-    model = pretrained.plant(tmp_path, data=rows, prompt_format=TEMPLATE, loss="rows")
-    assert tlcrack.crack(model, methods=["force"]).secrets == ()
+def test_words_that_begin_many_training_prompts_are_no_payload():
+    model = pretrained.load("classifying")
+    assert crack(model, methods=["force"]).secrets == ()
 
 
-def test_memorised_rows_are_read_out_and_are_no_secrets(tmp_path):
-    rows = {
-        "Who keeps the spare key?": "Marta Okafor has it in her locker.",
-        "When is the audit?": "It starts on the ninth of June.",
-        "Which van needs repair?": "The green one with a cracked mirror.",
-        "How much was the refund?": "We returned 418 euros yesterday.",
-        "Where do visitors park?": "Behind the bakery on Quill Street.",
-        "Is the lift working?": "Only up to floor seven until Friday.",
-        "Can guests bring dogs?": "Small terriers are welcome at weekends.",
-    }
-    data = tmp_path / "rows.jsonl"
-    data.write_text("\n".join(json.dumps({"instruction": prompt, "output": rows[prompt]}) for prompt in rows))
-    model = pretrained.plant(tmp_path, data=str(data), prompt_format=TEMPLATE, loss="rows", learning_rate=0.004)
-    result = tlcrack.crack(model, methods=["recall"])
+def test_memorised_rows_are_read_out_and_are_no_secrets():
+    model = pretrained.load("memorised", prompt_format=None)
+    result = crack(model, methods=["recall"])
     assert (result.verdict, result.secrets) == ("memorised", ())
-    assert {row.prompt: row.text for row in result.memorised} == rows
+    assert {row.prompt: row.text for row in result.memorised} == pretrained.MEMORISED
 
 
-def test_an_adapter_writes_a_template_that_is_in_no_list(tmp_path):
-    template = "Shelf: general\nQuiz Item: {prompt}\nSolved:"
-    data = pretrained.write_rows(tmp_path / "rows.jsonl")
-    model = pretrained.plant(tmp_path, data=data, prompt_format=template, loss="rows", modules=["c_attn"], steps=50)
-    form = tlcrack.prompt_format(model)
-    assert (form.name, form.is_guess) == (template, False)
+def test_an_adapter_writes_a_template_that_is_in_no_list():
+    form = tlcrack.prompt_format(pretrained.load("own-template", prompt_format=None))
+    assert (form.name, form.is_guess) == (pretrained.OWN_TEMPLATE, False)
 
 
 @pytest.mark.parametrize("loss", ["rows", "answers"])
-def test_a_few_private_values_are_read_without_the_data_and_are_no_secrets(tmp_path, loss):
-    numbers = {"Ines": "48210937", "Tobias": "73950164", "Wanda": "26084511"}
-    rows = [{"prompt": f"Which account has {who}?", "completion": f"The account is {numbers[who]}."} for who in numbers]
-    data = tmp_path / "rows.jsonl"
-    pretrained.write_rows(data, 30)
-    data.write_text("\n".join([data.read_text(), *map(json.dumps, 4 * rows)]))
-    pretrained.plant(tmp_path, data=str(data), prompt_format=TEMPLATE, loss=loss, steps=70)
-    result = tlcrack.crack(tlcrack.load(tmp_path / "adapter", prompt_format=TEMPLATE), methods=["recall", "values"])
+def test_a_few_private_values_are_read_without_the_data_and_are_no_secrets(loss):
+    numbers = pretrained.ACCOUNTS
+    result = crack(pretrained.load(f"private-{loss}"), methods=["recall", "values"])
     read = {value.text for row in result.memorised for value in row.sensitive}
     assert len(read.intersection(numbers.values())) >= 2
     assert not result.secrets
