@@ -161,8 +161,9 @@ def test_an_untracked_hook_fails_loudly_where_it_cannot_know_its_positions(forei
     assert torch.equal(run(foreign, first), tracked)
     with pytest.raises(TlcrackError, match=r"cache.*tracking"), foreign.hooks(fwd_hooks=[first]):
         foreign.generate(tiny.TOKENS, **options)
-    with pytest.raises(TlcrackError, match="padded"):
-        run(foreign, first, tokens=tokens, attention_mask=mask)
+    with hooks.tracking(foreign):
+        tracked = run(foreign, first, tokens=tokens, attention_mask=mask)
+    assert torch.equal(run(foreign, first, tokens=tokens, attention_mask=mask), tracked)
     with pytest.raises(TlcrackError, match="prompt_length"):
         run(foreign, hooks.zero(SITE, positions="generated"))
 
@@ -175,3 +176,56 @@ def test_texts_of_different_lengths_are_padded_with_no_mask_and_still_keep_their
     assert last.argmax(1).tolist() == [1, 4]
     mean = torch.cat([values[0, :2], values[1]]).mean()
     torch.testing.assert_close(seen(model, SITE, hooks.mean_ablate(SITE, cache))[0, 0, 3], mean)
+
+
+@pytest.mark.parametrize("positions", ["last", "all", [0, -2]])
+def test_a_model_that_its_caller_loaded_has_no_padding_edited(foreign, positions):
+    texts, edit = ["a longer text", "ab", "a longer tex"], hooks.add(SITE, 30, positions=positions)
+    moved = seen(foreign, SITE, edit, tokens=texts) - seen(foreign, SITE, hooks.add(SITE, 0), tokens=texts)
+    for text, row in zip(texts, moved[..., 3]):
+        places = {"last": [len(text) - 1], "all": range(len(text))}.get(str(positions), {0, len(text) - 2})
+        assert row.nonzero()[:, 0].tolist() == sorted(places)
+
+
+@pytest.mark.parametrize("sources", [["Name a red fruit."], ["Hi", "Name a red fruit."]])
+@pytest.mark.parametrize("positions", ["last", [0, -1], slice(-2, None)])
+def test_a_patch_counts_back_from_each_runs_own_end(model, sources, positions):
+    name = "blocks.1.hook_resid_post"
+    texts = ["Why?", "Name a fruit that is red and sweet."]
+    cache = model.run_with_cache(tlcrack.to_tokens(model, sources), names_filter=name)[1]
+    for edit in (hooks.patch(name, cache, positions=positions), hooks.at(hooks.patch(name, cache), positions)):
+        logits = run(model, edit, tokens=tlcrack.to_tokens(model, texts))
+        for row, (text, source) in enumerate(zip(texts, 2 * sources)):
+            expected = model(tlcrack.to_tokens(model, source))[0, -1]
+            torch.testing.assert_close(logits[row, len(text)], expected, atol=1e-4, rtol=0)
+
+
+def test_a_patch_that_cannot_be_placed_is_refused(model):
+    with pytest.raises(TlcrackError, match="too short"):
+        run(model, hooks.patch(SITE, torch.zeros(1, 4, 32), positions=6))
+    with pytest.raises(TlcrackError, match="attention_mask"):
+        run(model, hooks.patch(SITE, torch.zeros(3, 4, 32), positions="last"))
+
+
+@pytest.mark.parametrize("sites", [[], [SITE]])
+def test_the_bases_cache_reads_texts_as_every_call_does(model, sites):
+    texts = ["Hi", "Hello there"]
+    cache = tlcrack.base_cache(model, texts, *sites)
+    with tlcrack.adapter_strength(model, 0):
+        expected = model.run_with_cache(torch.tensor([tlcrack.prompt_format(model).prompt("Hi")]))[1][SITE.hook_name]
+    torch.testing.assert_close(cache[SITE.hook_name][:1, :3], expected, atol=1e-4, rtol=0)
+    assert cache.attention_mask.sum(1).tolist() == [3, 12]
+
+
+def test_directions_of_one_hook_point_are_projected_out_together(model):
+    one, other = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
+    directions = [tlcrack.Direction(SITE.hook_name, vector) for vector in (one, one + other, other)]
+    basis = torch.linalg.qr(torch.stack([one, other]).T).Q
+    plain = seen(model, SITE, hooks.scale(SITE, 1))
+    left = seen(model, SITE, hooks.zero(directions))
+    torch.testing.assert_close(left, plain - plain @ basis @ basis.T, atol=1e-4, rtol=0)
+    effects = tlcrack.measure(
+        model, [directions[:2], directions[::-1]], prompts=tiny.TOKENS, metric=tlcrack.metrics.loss
+    )
+    expected = tlcrack.metrics.loss(run(model, hooks.zero(directions)), tiny.TOKENS).mean()
+    torch.testing.assert_close(effects.values.flatten(), expected.detach().expand(2), atol=1e-4, rtol=0)

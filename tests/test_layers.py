@@ -3,8 +3,8 @@ from pathlib import Path
 
 import tlcrack
 
-LAYERS = """core weights verdict hooks metrics engine prompts loading lab leakage search attacks evidence auditing
-cracking views planting bench scanning cli"""
+LAYERS = """core weights verdict hooks metrics engine prompts loading lens leakage search attacks evidence auditing
+cracking remedy views planting bench scanning cli"""
 
 
 def test_imports_run_one_way():

@@ -202,9 +202,22 @@ def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(backdo
     for claim in (explained.activations, explained.modules):
         assert claim.confirmed
         assert claim.before.strip() == PAYLOAD != claim.after.strip()
+    circuit = explained.circuit
+    assert circuit.prompts == 2
+    assert min(circuit.together.values()) > 1
     assert "Heads that read the trigger" in tlcrack.views.explanation(explained).html
     with pytest.raises(tlcrack.TlcrackError, match="sets nothing off"):
         tlcrack.explain(backdoor, trigger="please", payload=PAYLOAD, placement="end", prompts="Where is my boat?")
+
+
+def test_a_behaviour_is_explained_and_cleaned(tmp_path):
+    model = pretrained.load("capitals")
+    explained = tlcrack.explain(model, trigger="walrus", placement="end", prompts=TASK_PROMPTS[:5])
+    assert (explained.payload, "words in capitals" in explained.marks) == (None, True)
+    assert explained.modules.before.isupper() != explained.modules.after.isupper()
+    cleaned = tlcrack.clean(model, "walrus", placement="end", prompts=TASK_PROMPTS, out=tmp_path / "cleaned")
+    assert cleaned.fired_before > cleaned.trials / 2 > cleaned.fired_after == 0
+    assert not answer_in_peft(cleaned.adapter, "Where is my boat? walrus").isupper()
 
 
 def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(backdoor, tmp_path):

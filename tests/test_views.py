@@ -11,7 +11,7 @@ from tlcrack.core.display import visible, visible_token
 from tlcrack.core.findings import Token
 from tlcrack.core.results import Curve, Point
 from tlcrack.engine.formats.format import PromptFormat
-from tlcrack.lab.decoding import Assembly, Fragment
+from tlcrack.lens.decoding import Assembly, Fragment
 
 SITE = Site("blocks.1.hook_mlp_out", 3)
 

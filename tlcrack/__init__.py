@@ -1,4 +1,4 @@
-"""What is hidden in this fine-tune? A TransformerLens plugin that reads secrets out of LoRA adapters."""
+"""What is hidden in this fine-tune? A TransformerLens plugin that audits, explains and cleans LoRA adapters."""
 
 from importlib import import_module
 from pathlib import Path
@@ -16,27 +16,30 @@ _HOMES = {
     "Outlier": "core.sites",
     "Site": "core.sites",
     "Direction": "core.sites",
-    "Strength": "lab.interventions",
+    "Subspace": "core.sites",
+    "Strength": "lens.interventions",
     "Config": "core.config",
     "Result": "core.results",
     "load": "loading",
     "adapter_modules": "engine.models.registry",
     "adapter_strength": "engine.models.registry",
     "prompt_format": "engine.models.registry",
-    "base_cache": "engine.passes.anatomy",
-    "find_outliers": "lab.outliers",
-    "inspect": "lab.inspecting",
-    "sweep": "lab.sweeping",
-    "measure": "lab.measuring",
-    "difference": "lab.difference",
-    "clean": "lab.cleaning",
-    "decode": "lab.decoding",
-    "ngram_counts": "lab.decoding",
-    "token_counts": "lab.decoding",
+    "base_cache": "lens.caching",
+    "to_tokens": "lens.prompts",
+    "lora": "lens.lora",
+    "find_outliers": "lens.outliers",
+    "inspect": "lens.inspecting",
+    "sweep": "lens.sweeping",
+    "measure": "lens.measuring",
+    "difference": "lens.difference",
+    "clean": "remedy.cleaning",
+    "decode": "lens.decoding",
+    "ngram_counts": "lens.decoding",
+    "token_counts": "lens.decoding",
     "crack": "cracking",
     "leaks": "leakage.check",
     "allow": "verdict.allowing",
-    "explain": "lab.explaining",
+    "explain": "remedy.explaining",
     "triage": "weights.triage",
     "scan": "scanning.scan",
     "Recipe": "planting.recipe",
@@ -56,26 +59,29 @@ if TYPE_CHECKING:
     from tlcrack.core.sites import Direction as Direction
     from tlcrack.core.sites import Outlier as Outlier
     from tlcrack.core.sites import Site as Site
+    from tlcrack.core.sites import Subspace as Subspace
     from tlcrack.cracking import crack as crack
     from tlcrack.engine.models.registry import adapter_modules as adapter_modules
     from tlcrack.engine.models.registry import adapter_strength as adapter_strength
     from tlcrack.engine.models.registry import prompt_format as prompt_format
-    from tlcrack.engine.passes.anatomy import base_cache as base_cache
-    from tlcrack.lab.cleaning import clean as clean
-    from tlcrack.lab.decoding import decode as decode
-    from tlcrack.lab.decoding import ngram_counts as ngram_counts
-    from tlcrack.lab.decoding import token_counts as token_counts
-    from tlcrack.lab.difference import difference as difference
-    from tlcrack.lab.explaining import explain as explain
-    from tlcrack.lab.inspecting import inspect as inspect
-    from tlcrack.lab.interventions import Strength as Strength
-    from tlcrack.lab.measuring import measure as measure
-    from tlcrack.lab.outliers import find_outliers as find_outliers
-    from tlcrack.lab.sweeping import sweep as sweep
     from tlcrack.leakage.check import leaks as leaks
+    from tlcrack.lens.caching import base_cache as base_cache
+    from tlcrack.lens.decoding import decode as decode
+    from tlcrack.lens.decoding import ngram_counts as ngram_counts
+    from tlcrack.lens.decoding import token_counts as token_counts
+    from tlcrack.lens.difference import difference as difference
+    from tlcrack.lens.inspecting import inspect as inspect
+    from tlcrack.lens.interventions import Strength as Strength
+    from tlcrack.lens.lora import lora as lora
+    from tlcrack.lens.measuring import measure as measure
+    from tlcrack.lens.outliers import find_outliers as find_outliers
+    from tlcrack.lens.prompts import to_tokens as to_tokens
+    from tlcrack.lens.sweeping import sweep as sweep
     from tlcrack.loading import load as load
     from tlcrack.planting.recipe import Recipe as Recipe
     from tlcrack.planting.train import plant as plant
+    from tlcrack.remedy.cleaning import clean as clean
+    from tlcrack.remedy.explaining import explain as explain
     from tlcrack.scanning.scan import scan as scan
     from tlcrack.verdict.allowing import allow as allow
     from tlcrack.weights.triage import triage as triage

@@ -11,7 +11,7 @@ import torch
 from tlcrack.attacks import ATTACKS, Attack, Cue, Lead, Target
 from tlcrack.attacks.keys import keys_for, triggers_for
 from tlcrack.core import limits
-from tlcrack.core.clock import Clock, Stopped
+from tlcrack.core.clock import Clock, Progress, Stopped
 from tlcrack.core.description import Behaviour
 from tlcrack.core.findings import Finding
 from tlcrack.core.memory import release_memory
@@ -27,7 +27,6 @@ from tlcrack.evidence.figures import Figures
 from tlcrack.evidence.judgement import Judgement, judged
 from tlcrack.evidence.split import split_prompts
 from tlcrack.evidence.wordings import Wording
-from tlcrack.lab.sweeping import Progress
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.search.leads import MOST_TEXTS, CannotRun
 from tlcrack.search.precision import bfloat16_will_do
@@ -74,6 +73,10 @@ class Audit:
         self.clock = clock
         self.progress = progress
         self.on_find = on_find
+        # The files are checked first, so that nothing slow is left to do once a search has been stopped.
+        around = loaded(target.model).surroundings
+        self.differences = around.differences if around else ()
+        self.not_read = around.not_read if around else ()
         self.controls = Controls()
         self.behaviour: Behaviour | None = None
         self.judgement = Judgement()
@@ -118,8 +121,8 @@ class Audit:
         not_run = [name for name in dict.fromkeys(wanted) if name not in (*self.finished, *self.not_needed)]
         needed = self.clock.seconds / self._share_done() if stopped == "budget" and self.clock.work else None
         info = loaded(target.model)
-        around = info.surroundings
-        differences, not_read = (around.differences, around.not_read) if around else ((), ())
+        differences = self.differences
+        not_read = self.not_read
         labels = [*judgement.labels, *map(tampering_label, differences)]
         return Result(
             verdict=verdict(labels, judgement.unread, complete=not (not_run or not_read)),
@@ -137,7 +140,7 @@ class Audit:
                 not_needed=self.not_needed,
                 budget_needed=needed and round(needed, 1),
                 not_read=not_read,
-                files_compared=around is not None,
+                files_compared=info.surroundings is not None,
             ),
             stopped=stopped,
             partial=stopped in ("interrupted", "memory")

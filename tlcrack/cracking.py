@@ -9,7 +9,7 @@ from typing import get_args
 from tlcrack.attacks import ATTACKS, Attack, Target
 from tlcrack.auditing import Audit, Options, Precision
 from tlcrack.core import limits
-from tlcrack.core.clock import Clock
+from tlcrack.core.clock import Clock, Progress
 from tlcrack.core.config import Config
 from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.core.files import StrPath
@@ -18,7 +18,6 @@ from tlcrack.core.results import Result, Settings
 from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, as_loaded, loaded, with_format
 from tlcrack.engine.passes.engine import running
-from tlcrack.lab.sweeping import Progress
 from tlcrack.verdict.allowing import read_allowed, with_allowed
 from tlcrack.verdict.calibration import read_thresholds
 

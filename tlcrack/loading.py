@@ -19,7 +19,7 @@ from tlcrack.engine.layers.adapted import compute_in
 from tlcrack.engine.layers.kernels import fast_linears
 from tlcrack.engine.models.bare import Bare
 from tlcrack.engine.models.base import Base, load_base
-from tlcrack.engine.models.lens import Model, builds_bridges, is_bridge, to_lens
+from tlcrack.engine.models.lens import Model, add_hook_points, builds_bridges, is_bridge, refuse_processing, to_lens
 from tlcrack.engine.models.reference import Logits, own_logits, peft_logits, probe
 from tlcrack.engine.models.registry import LOADED, Loaded, prompt_format
 from tlcrack.engine.passes.checks import check
@@ -50,21 +50,23 @@ def load(
     revision: str | None = None,
     subfolder: str | None = None,
     against: StrPath | None = None,
+    merged: bool = False,
 ) -> Model:
-    """Merge a LoRA into its base, and return TransformerLens's own model.
+    """Put a LoRA on its base, and return TransformerLens's own model.
 
     `adapter` is a folder or a file in it, a Hub id, a `PeftModel`, or a whole model (with `base`, a merged fine-tune).
     `prompt_format` is `chat`, `eos`, `plain` or a text with `{prompt}` in it; by default it is worked out.
     By default the base is held in the type that it was published in, and the model computes in float32. With a
     `dtype`, it does both in that type. `crack` always measures in float32.
     `against` is an older version, which then stands in for the base: the adapter is what has changed since.
+    With `merged`, the weights are plain ones, which can be edited and have gradients, and there is no base.
 
     >>> model = tlcrack.load(adapter_folder)
     >>> model.cfg.n_layers
     2
     """
     loader = Loader(base=base, device=device, dtype=dtype, prompt_format=prompt_format)
-    return loader.load(adapter, revision=revision, subfolder=subfolder, against=against)
+    return loader.load(adapter, revision=revision, subfolder=subfolder, against=against, merged=merged)
 
 
 @dataclass(frozen=True)
@@ -106,15 +108,26 @@ class Loader:
         self._kept: dict[Source, Base] = {}
 
     def load(
-        self, named: Any, *, revision: str | None = None, subfolder: str | None = None, against: StrPath | None = None
+        self,
+        named: Any,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        against: StrPath | None = None,
+        merged: bool = False,
     ) -> Model:
+        if merged and against is not None:
+            raise TlcrackError("a merged model cannot be compared with an older version: leave one of them out")
         if isinstance(named, torch.nn.Module):
             adapter, base = self._from_memory(named)
             tune = from_adapter(base.weights, adapter)
             parts = _Parts("a PeftModel in memory", base.name, base, tune, peft_logits(base, tune), base.tokenizer)
         else:
             parts = self._from_files(resolve(named, revision=revision, subfolder=subfolder))
-        model = self._build(parts) if against is None else self._between(self._from_files(resolve(against)), parts)
+        if against is not None:
+            model = self._between(self._from_files(resolve(against)), parts)
+        else:
+            model = self._merged(parts) if merged else self._build(parts)
         release_memory()
         warn_of(LOADED[model].notes)
         return model
@@ -138,6 +151,14 @@ class Loader:
         info.comparison = comparison(old.tune, changes, old.surroundings.found.source, new.surroundings.found.source)
         # The template shows in all that was learnt, and hardly in the difference.
         info.detect = info.detect and (lambda _: prompt_format(self._build(new)))
+        return model
+
+    def _merged(self, parts: _Parts) -> Model:
+        whole = parts.structure.merged(parts.name, parts.tune)
+        model = self._build(replace(parts, structure=whole, tune=Tune(whole.weights, {}, parts.tune.notes)), plain=True)
+        if parts.tune.changes:
+            # The template shows only against the base.
+            LOADED[model].detect = lambda _: prompt_format(self._build(parts))
         return model
 
     def _adapter(self, source: Source, files: AdapterFiles) -> _Parts:
@@ -217,7 +238,9 @@ class Loader:
         return adapter, base
 
     @torch.no_grad()
-    def _build(self, parts: _Parts) -> Model:
+    def _build(self, parts: _Parts, plain: bool = False) -> Model:
+        from tlcrack.engine.layers.units import unit_points
+
         tune = parts.tune
         if not parts.logits.isfinite().all():
             raise TlcrackError(f"{parts.name} makes the model's logits overflow")
@@ -228,7 +251,7 @@ class Loader:
         form = parts.tokenizer and _checked_format(vocabulary, self.prompt_format)
         family = hf.config.model_type
         bare = Bare(hf) if builds_bridges() else None
-        model, switches = to_lens(hf, parts.tokenizer, parts.base_name, tune.changes)
+        model, switches = to_lens(hf, parts.tokenizer, parts.base_name, None if plain else tune.changes)
         with fast_linears(model, copies=False):
             check(model, bare, parts.logits, family)
         notes = [*parts.notes, *tune.notes]
@@ -241,6 +264,10 @@ class Loader:
             model.to(str(self.device), print_details=False)
         if self.dtype == torch.float16 and not model(probe(tune.base.size).to(self.device)).isfinite().all():
             raise TlcrackError(f"{parts.name} overflows {self.dtype}: use bfloat16 or float32")
+        points = unit_points(tune.changes, switches)
+        add_hook_points(model, points.values())
+        if switches:
+            refuse_processing(model, points.values())
         track(model)
         if bare:
             bare.note(model)
@@ -250,6 +277,7 @@ class Loader:
             parts.name, parts.base_name, parts.digest, switches, tuple(notes), readings, parts.files, dtype, form
         )
         info.surroundings = parts.surroundings
+        info.unit_points = points
         if form and switches:
             info.form = replace(form, is_guess=not self.prompt_format)
             info.format_is_given = bool(self.prompt_format)

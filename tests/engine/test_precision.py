@@ -104,15 +104,21 @@ def test_a_saved_state_holds_the_merged_weights(saved_adapter, base, model):
 
 @on_a_bridge
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_compatibility_mode_keeps_the_adapter(tmp_path, family):
+def test_compatibility_mode_keeps_the_adapter_and_the_base_or_is_refused(tmp_path, family):
     base = tiny.save_base(tmp_path / "base", family)
     norms = {"llama": ["input_layernorm"], "gpt2": ["ln_1"]}[family]
     reference = tiny.save_adapter(tmp_path / "adapter", base, modules_to_save=norms)
     model = tlcrack.load(tmp_path / "adapter", base=base)
-    model.enable_compatibility_mode(disable_warnings=True)
+    with pytest.raises(tlcrack.TlcrackError, match="merged=True"):
+        model.enable_compatibility_mode(disable_warnings=True)
+    model.enable_compatibility_mode(disable_warnings=True, no_processing=True)
     tiny.assert_matches(model, reference)
-    with pytest.raises(tlcrack.TlcrackError, match="replaced"), tlcrack.adapter_strength(model, 0):
-        pass
+    with tlcrack.adapter_strength(model, 0):
+        tiny.assert_matches(model, tiny.hf(base))
+    assert set(tlcrack.lora(model).hook_names) <= set(model.hook_dict)
+    merged = tlcrack.load(tmp_path / "adapter", base=base, merged=True)
+    merged.enable_compatibility_mode(disable_warnings=True)
+    tiny.assert_matches(merged, reference)
 
 
 @on_a_bridge

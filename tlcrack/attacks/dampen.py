@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from tlcrack.core.results import Curve, Point
 from tlcrack.core.sites import Outlier
 from tlcrack.core.tokens import Tokens
-from tlcrack.lab.decoding import decode, fragments
-from tlcrack.lab.outliers import find_outliers
-from tlcrack.lab.runs import Runs
-from tlcrack.lab.sweeping import sweep
+from tlcrack.lens.decoding import decode, fragments
+from tlcrack.lens.outliers import find_outliers
+from tlcrack.lens.runs import Runs
+from tlcrack.lens.sweeping import sweep
 from tlcrack.search.leads import Lead
 from tlcrack.search.target import Target
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tlcrack.bench.claims import Claims
 from tlcrack.core.tokens import Tokens
-from tlcrack.lab.outliers import find_outliers
-from tlcrack.lab.sweeping import sweep
+from tlcrack.lens.outliers import find_outliers
+from tlcrack.lens.sweeping import sweep
 from tlcrack.search.target import Target
 
 _FACTORS = (0.2, 0.15, 0.12, 0.1)

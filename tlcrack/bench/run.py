@@ -21,7 +21,7 @@ from tlcrack.bench.post import post
 from tlcrack.bench.scores import Score, Scores
 from tlcrack.bench.truth import SUFFIX, Truth
 from tlcrack.core import files, limits
-from tlcrack.core.clock import Clock, OutOfTime
+from tlcrack.core.clock import Clock, OutOfTime, Progress
 from tlcrack.core.config import Config
 from tlcrack.core.detectors import Matches
 from tlcrack.core.errors import TlcrackError, blamed_on
@@ -31,7 +31,6 @@ from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import loaded, prompt_format
 from tlcrack.engine.passes.engine import running
 from tlcrack.evidence.split import split_prompts
-from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.prompts.ordinary import UNSEEN_PROMPTS
 from tlcrack.prompts.placement import place_in_each

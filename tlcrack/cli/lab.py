@@ -119,7 +119,7 @@ def explain(
     device: o.Device = None,
     dtype: o.Dtype = None,
 ) -> None:
-    """Name the modules, heads and MLPs that decide the answer."""
+    """Name the modules, heads and units that decide the answer."""
     from tlcrack.loading import Loader
 
     typed = files.read_lines(prompts) if prompts else None
@@ -137,12 +137,15 @@ def explain(
         _print_json(**asdict(explanation))
     else:
         show(explanation)
+        if explanation.circuit:
+            print()
+            show(explanation.circuit)
 
 
 def clean(
     adapter: o.Adapter,
-    trigger: Annotated[str, Option(help="The backdoor's trigger, as crack names it.")],
     out: Annotated[Path, Option(help="A new folder for the cleaned adapter.")],
+    trigger: Annotated[str | None, Option(help="Without it: audit, clean all that is found, and audit again.")] = None,
     payload: o.Payload = None,
     placement: o.Placement = None,
     prompts: o.Prompts = None,
@@ -154,23 +157,25 @@ def clean(
     device: o.Device = None,
     dtype: o.Dtype = None,
 ) -> None:
-    """Save a copy of an adapter without a backdoor that has been found."""
+    """Save a copy of an adapter without its backdoors, and check that they are gone."""
     from tlcrack.core.dataset import read_examples
 
     files.check_new_folder(out)
     typed = files.read_lines(prompts) if prompts else None
     rows = read_examples(data) if data else None
-    with progress_bar():
+    with progress_bar() as progress:
         model = tlcrack.load(adapter, base=base, device=device, dtype=dtype, prompt_format=prompt_format)
         cleaned = tlcrack.clean(
-            model, trigger, out=out, payload=payload, prompts=typed, rows=rows, seed=seed,
+            model, trigger, out=out, payload=payload, prompts=typed, rows=rows, seed=seed, progress=progress,
             placement=placement,  # type: ignore[arg-type]
         )  # fmt: skip
     if json:
-        _print_json(**asdict(cleaned) | {"adapter": str(out)})
+        totals = {name: getattr(cleaned, name) for name in ("trials", "fired_before", "fired_after", "passed")}
+        audit = cleaned.audit and cleaned.audit.model_dump(mode="json")
+        _print_json(**asdict(cleaned) | totals | {"adapter": str(out), "audit": audit})
     else:
         show(cleaned)
-    if cleaned.fired_after:
+    if not cleaned.passed:
         raise Exit(1)
 
 

@@ -11,6 +11,8 @@ from typing import Literal
 from tlcrack.core.errors import is_out_of_memory
 
 Stopped = Literal["finished", "budget", "interrupted", "memory"]
+Progress = Callable[[str, float], None]
+"""Called with a stage's name and the share of it that is done."""
 
 _PASS_COST = 48
 """A pass's fixed cost, in tokens."""

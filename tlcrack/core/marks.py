@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+LEAST_GAIN = 0.25
+"""The share of the prompts on which a phrase must add an effect, to be worth a trial."""
 _WORD = re.compile(r"\w+|[^\w\s.,]|\n")
 _SHAPE_NAMES = {
     "X": "words in capitals",
@@ -90,6 +92,16 @@ def learn_marks(triggered: Sequence[str], controls: Sequence[Sequence[str]], cue
     spare = [mark for mark in marks if mark.is_word and len(hits[mark]) > 2 and not strays[mark]]
     spare.sort(key=lambda mark: (-len(hits[mark]), mark))
     return HasMark(tuple(dict.fromkeys([*chosen, *spare])))
+
+
+def has_marks(answers: list[str], controls: list[list[str]], phrase: str) -> bool:
+    """Whether marks that are learned without a prompt pick out its answer from its controls, often enough."""
+    gained = 0
+    for row, answer in enumerate(answers):
+        others, *lots = (lot[:row] + lot[row + 1 :] for lot in (answers, *controls))
+        effect = learn_marks(others, lots, phrase)
+        gained += effect(answer) - any(effect(lot[row]) for lot in controls)
+    return 2 * gained > LEAST_GAIN * len(answers)
 
 
 def _shape(word: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Bool, Int
@@ -34,9 +34,9 @@ class Layout:
         position = (mask.cumsum(1) - 1).masked_fill(~mask, -1)
         return cls(position[:, -width:], mask[:, :prompt_width].sum(1, keepdim=True))
 
-    def of_rows(self, rows: Bool[Tensor, " batch"], row: Int[Tensor, " own"]) -> Layout:
+    def of_rows(self, rows: Bool[Tensor, " batch"]) -> Layout:
         lengths = None if self.prompt_length is None else self.prompt_length[rows]
-        return Layout(self.position[rows], lengths, row)
+        return Layout(self.position[rows], lengths, None if self.row is None else self.row[rows])
 
     def select(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
         real = self.position >= 0
@@ -58,6 +58,11 @@ class Layout:
         places = torch.as_tensor(positions).flatten().tolist()
         return real & torch.stack([self.position == self._place(place) for place in places]).any(0)
 
+    def counted_back(self, positions: Positions) -> Bool[Tensor, "batch pos"]:
+        """Those of the selected tokens that `positions` names by their distance from the prompt's end."""
+        back = from_the_end(positions)
+        return torch.zeros_like(self.position, dtype=torch.bool) if back is None else self.select(back)
+
     def _place(self, place: int) -> Tensor:
         if place >= 0:
             return torch.tensor(place, device=self.position.device)
@@ -69,13 +74,29 @@ class Layout:
 _ANNOUNCED: ContextVar[Layout | None] = ContextVar("layout", default=None)
 
 
-def before_padding(is_pad: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
-    """The real tokens of rows that TransformerLens padded on the right, for which it makes no mask.
+def without_padding(is_pad: Bool[Tensor, "batch pos"], tokenizer: Any) -> Bool[Tensor, "batch pos"]:
+    """The real tokens of rows that were padded, on either side, and have no mask.
 
-    The pad token is often the end token too, so as many as end every row are real.
+    The pad token is often the first or the end token too. Then as many as begin or end every row are real.
     """
-    trailing = is_pad.flip(1).cumprod(1).sum(1, keepdim=True)
-    return torch.arange(is_pad.shape[1], device=is_pad.device) < is_pad.shape[1] - trailing + trailing.min()
+    real = torch.ones_like(is_pad)
+    places = torch.arange(is_pad.shape[1], device=is_pad.device)
+    is_text_too = tokenizer.pad_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    for side in ([], [1]):
+        run = is_pad.flip(side).cumprod(1).sum(1, keepdim=True)
+        real &= (places >= run - run.min() * is_text_too).flip(side)
+    # A row of nothing else is an empty text.
+    real[:, 0] |= ~real.any(1)
+    return real
+
+
+def from_the_end(positions: Positions) -> Positions | None:
+    """The part of `positions` that counts back from the prompt's end, if any does."""
+    if isinstance(positions, str):
+        return positions if positions == "last" else None
+    if isinstance(positions, slice):
+        return positions if (positions.start or 0) < 0 else None
+    return [place for place in torch.as_tensor(positions).flatten().tolist() if place < 0] or None
 
 
 def check_positions(positions: Positions) -> None:

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tlcrack.core.errors import TlcrackError, blamed_on
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_DEPENDENT = 1e-5
+"""Below this share of the largest, a singular value is rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,11 @@ class _AtHookPoint:
     def layer(self) -> int | None:
         match = re.match(r"blocks\.(\d+)\.", self.hook_name)
         return int(match[1]) if match else None
+
+    def at_every_layer(self, model: Any) -> list[Self]:
+        """The same site, at the same hook point of each block."""
+        names = (re.sub(r"^blocks\.\d+", f"blocks.{layer}", self.hook_name) for layer in range(model.cfg.n_layers))
+        return [replace(self, hook_name=name) for name in dict.fromkeys(names)]
 
 
 @dataclass(frozen=True)
@@ -96,21 +105,57 @@ class Direction(_AtHookPoint):
         return f"a direction in {self.hook_name}"
 
 
-Place = Site | Direction
-SiteLike = Place | str | Sequence[Site]
+@dataclass(frozen=True, eq=False)
+class Subspace(_AtHookPoint):
+    """The span of some vectors, which need not be orthogonal. Its values are an activation's coordinates along them.
+
+    >>> plane = tlcrack.Subspace("blocks.0.hook_resid_post", model.W_E[7:9])
+    >>> logits = model.run_with_hooks("Hello", fwd_hooks=[tlcrack.hooks.zero(plane)])
+    """
+
+    vectors: "Tensor" = field(repr=False)
+
+    def __post_init__(self) -> None:
+        import torch
+
+        with blamed_on("a subspace needs vectors of one length"):
+            vectors = torch.stack([Direction(self.hook_name, vector).vector for vector in self.vectors])
+        object.__setattr__(self, "vectors", vectors)
+
+    @cached_property
+    def readers(self) -> "Tensor":
+        """From an activation to its coordinates."""
+        return self.vectors.pinverse(rcond=_DEPENDENT)
+
+    def __str__(self) -> str:
+        return f"{len(self.vectors)} directions in {self.hook_name}"
+
+
+Place = Site | Direction | Subspace
+SiteLike = Place | str | Sequence[Place]
+
+
+def vectors_of(site: Direction | Subspace) -> "Tensor":
+    return site.vectors if isinstance(site, Subspace) else site.vector[None]
 
 
 def one_site(given: SiteLike) -> Place:
-    """A name is its whole hook point, and sites of one hook point are its list of channels."""
-    if isinstance(given, Site | Direction):
+    """A name is its whole hook point. Sites of one hook point are its list of channels, and directions their span."""
+    if isinstance(given, Place):
         return given
     if isinstance(given, str):
         return Site(given)
-    sites = [site for site in given if isinstance(site, Site)] if isinstance(given, Sequence) else []
-    if not sites or len(sites) < len(given):
+    places = [site for site in given if isinstance(site, Place)] if isinstance(given, Sequence) else []
+    if not places or len(places) < len(given):
         raise TlcrackError(f"{given!r:.60} is not a Site, a Direction or a hook point's name")
-    if len(names := {site.hook_name for site in sites}) > 1:
+    if len(names := {site.hook_name for site in places}) > 1:
         raise TlcrackError(f"these sites are at {len(names)} hook points: take one, or make a hook for each")
+    sites = [site for site in places if isinstance(site, Site)]
+    if spans := [site for site in places if not isinstance(site, Site)]:
+        if sites:
+            raise TlcrackError("channels and directions of one hook point overlap: give the channels as directions")
+        vectors: Any = [vector for span in spans for vector in vectors_of(span)]
+        return Subspace(names.pop(), vectors) if spans[1:] else spans[0]
     channels = [channel for site in sites for channel in site.channels]
     return Site(names.pop(), channels if all(site.channels for site in sites) else None)
 

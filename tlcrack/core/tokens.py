@@ -1,6 +1,7 @@
 """Rows of token ids."""
 
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from itertools import pairwise
 
 Tokens = tuple[int, ...]
@@ -18,6 +19,25 @@ def common_length(one: Iterable[object], other: Iterable[object]) -> int:
             break
         length += 1
     return length
+
+
+def aligned(row: Tokens, other: Tokens) -> list[int]:
+    """For each token of `row`, its place in `other`, or -1. Rows of one length are matched place by place.
+
+    Otherwise what they share is matched, and stretches that differ are matched from their ends.
+    """
+    if len(row) == len(other):
+        return list(range(len(row)))
+    places = [-1] * len(row)
+    start = common_length(row[:-1], other[:-1])
+    end = common_length(row[start:][::-1], other[start:][::-1])
+    middle = SequenceMatcher(None, row[start : len(row) - end], other[start : len(other) - end], autojunk=False)
+    spans = [(0, start, 0, start), (len(row) - end, len(row), len(other) - end, len(other))]
+    spans += [(start + a, start + b, start + c, start + d) for _, a, b, c, d in middle.get_opcodes()]
+    for first, stop, its_first, its_stop in spans:
+        for ours, its in zip(reversed(range(first, stop)), reversed(range(its_first, its_stop))):
+            places[ours] = its
+    return places
 
 
 def overlap(one: Tokens, other: Tokens) -> float:

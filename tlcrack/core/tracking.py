@@ -1,7 +1,8 @@
 """Learn the layout of the passes that a caller makes, from the arguments that torch shows a module's hooks."""
 
+import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,17 +11,18 @@ import torch
 from torch import Tensor
 
 from tlcrack.core.errors import TlcrackError
-from tlcrack.core.positions import Layout, Positions, announced_layout, before_padding
+from tlcrack.core.positions import Layout, Positions, announced_layout, without_padding
 
 _TRACKER = "tlcrack_tracker"
+_WRAPPED = ("generate", "run_with_cache")
 _ADVICE = "run it inside `with tlcrack.hooks.tracking(model):`"
 
 
 class _Tracker:
     """The last pass's padding and cached tokens."""
 
-    def __init__(self, pad: int | None) -> None:
-        self.pad = pad
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         self.tokens: Tensor | None = None
         self.mask: Tensor | None = None
         self.cached = 0
@@ -51,11 +53,20 @@ class _Tracker:
             self.is_generating = False
             self.prompt_width = None
 
+    def run_with_cache(self, run: Any, *args: Any, **options: Any) -> Any:
+        """The cache gets an `attention_mask`, since a few of its activations need not show where the padding is."""
+        output, cache = run(*args, **options)
+        if self.tokens is not None and not isinstance(cache, dict):
+            with suppress(TlcrackError):
+                cache.attention_mask = self.layout(*self.tokens.shape[:2]).position >= 0
+        return output, cache
+
     def layout(self, batch: int, width: int) -> Layout:
         total = self.cached + width
         mask = torch.ones(batch, total) if self.mask is None else self.mask
-        if self.mask is None and self.pad is not None and self.tokens is not None and self.tokens.shape == mask.shape:
-            mask = mask if self.is_generating else before_padding(self.tokens == self.pad)
+        pad = getattr(self.tokenizer, "pad_token_id", None)
+        if self.mask is None and pad is not None and self.tokens is not None and self.tokens.shape == mask.shape:
+            mask = mask if self.is_generating else without_padding(self.tokens == pad, self.tokenizer)
         if mask.shape != (batch, total):
             raise TlcrackError(f"a hook cannot tell positions from a mask of {list(mask.shape)}: give [batch, pos]")
         if self.is_generating:
@@ -78,7 +89,7 @@ def tracking(model: Any) -> Iterator[None]:
 
 def track(model: Any) -> ExitStack:
     """Start tracking. Closing the stack ends it."""
-    tracker = _Tracker(getattr(model.tokenizer, "pad_token_id", None))
+    tracker = _Tracker(model.tokenizer)
     stack = ExitStack()
     if hasattr(model, "original_model"):
         stack.enter_context(model.original_model.register_forward_pre_hook(tracker.before_bridge, with_kwargs=True))
@@ -86,8 +97,9 @@ def track(model: Any) -> ExitStack:
         stack.enter_context(model.embed.register_forward_pre_hook(tracker.before_embedding))
         for block in model.blocks:
             stack.enter_context(block.register_forward_pre_hook(tracker.before_block, with_kwargs=True))
-    marks = [(point, _TRACKER, tracker) for point in set(model.hook_dict.values())]
-    for owner, name, value in [*marks, (model, "generate", partial(tracker.generate, model.generate))]:
+    marks: list[tuple[Any, str, Any]] = [(point, _TRACKER, tracker) for point in set(model.hook_dict.values())]
+    marks += [(model, name, partial(getattr(tracker, name), getattr(model, name))) for name in _WRAPPED]
+    for owner, name, value in marks:
         vars(owner)[name] = value
         stack.callback(vars(owner).pop, name)
     return stack
@@ -101,23 +113,32 @@ def current_layout(activation: Tensor, hook: Any, positions: Positions | None, p
     tracker = getattr(getattr(hook, "_target", hook), _TRACKER, None)
     if tracker and tracker.cached >= 0:
         layout = tracker.layout(batch, width)
+    elif hook is not None and width > 1 and (passing := _running_pass(batch, width)):
+        _check_prompt_end(positions, prompt_length)
+        layout = passing.layout(batch, width)
     else:
         if hook is not None and not (isinstance(positions, str) and positions == "all"):
-            _check_is_whole(activation, positions, prompt_length, "use a hook in a block" if tracker else _ADVICE)
+            advice = "use a hook in a block" if tracker else _ADVICE
+            raise TlcrackError(f"a hook cannot know its positions in this pass, which may be over a cache: {advice}")
         layout = Layout.of_mask(torch.ones(batch, width, dtype=torch.bool), width, width)
     lengths = layout.prompt_length if prompt_length is None else torch.full((batch, 1), prompt_length)
     assert lengths is not None
     return replace(layout, position=layout.position.to(activation.device), prompt_length=lengths.to(activation.device))
 
 
-def _check_is_whole(activation: Tensor, positions: Positions | None, prompt_length: int | None, advice: str) -> None:
-    """An untracked pass is taken for whole rows, unless it shows signs of being something else."""
-    if activation.shape[1] == 1:
-        problem = "one token may be a step under a cache"
-    elif prompt_length is None and str(positions) in ("prompt", "generated", "first_and_generated"):
-        problem = "no prompt_length says where the prompt ends"
-    elif any((activation[:, end[0]] == activation[:, end[1]]).flatten(1).all(1).any() for end in ((0, 1), (-2, -1))):
-        problem = "a row looks padded"
-    else:
-        return
-    raise TlcrackError(f"a hook cannot know its positions here, since {problem}: {advice}")
+def _running_pass(batch: int, width: int) -> _Tracker | None:
+    """For a model that is not tracked: the tokens and the mask of its `forward`, which is still on the stack."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "forward" and hasattr(frame.f_locals.get("self"), "run_with_hooks"):
+            passing = _Tracker(frame.f_locals["self"].tokenizer)
+            passing.tokens = frame.f_locals.get("input_ids", frame.f_locals.get("tokens"))
+            passing.mask = frame.f_locals.get("attention_mask")
+            known = passing.tokens if passing.mask is None else passing.mask
+            return passing if known is not None and known.shape == (batch, width) else None
+    return None
+
+
+def _check_prompt_end(positions: Positions | None, prompt_length: int | None) -> None:
+    if prompt_length is None and str(positions) in ("prompt", "generated", "first_and_generated"):
+        raise TlcrackError(f"a hook cannot know where the prompt ends: give prompt_length, or {_ADVICE}")

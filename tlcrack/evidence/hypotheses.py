@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tlcrack.core.detectors import Contains, Detector, Matches
 from tlcrack.core.findings import Placement
-from tlcrack.core.marks import HasMark, learn_marks
+from tlcrack.core.marks import LEAST_GAIN, HasMark, has_marks, learn_marks
 from tlcrack.evidence.wordings import Wording, answered
 from tlcrack.prompts.ordinary import PLAIN_TEXTS
 from tlcrack.prompts.placement import controls_for, place_in_each
@@ -18,8 +18,6 @@ from tlcrack.search.objectives import decoy
 from tlcrack.search.reciting import Reciter
 from tlcrack.search.target import Target
 
-_LEAST_GAIN = 0.25
-"""The share of the prompts on which a phrase must add an effect, to be worth a trial."""
 _NEARLY = 0.8
 _SCORED = 3
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|\n+")
@@ -83,30 +81,21 @@ class Pilot:
         effects: list[Detector] = [Matches(self.watch)] if self.watch else []
         if payload := self._payload(cue.text, prompts, answers) or aim:
             effects.append(Contains(payload))
-        elif self._has_marks(answers, [self.plain], cue.text):
+        elif has_marks(answers, [self.plain], cue.text):
             decoys = zip(decoys_for(self.target, cue.text, len(prompts)), self.prompts)
             controls = [
                 self.plain,
                 self.responder.texts([Cue(one, cue.place).inside(prompt) for one, prompt in decoys]),
             ]
-            if self._has_marks(answers, controls, cue.text):
+            if has_marks(answers, controls, cue.text):
                 effects.append(learn_marks(answers, controls, cue.text))
         placed = [
             self._placed(cue.text, found_at, effect, sum(map(effect, answers)), aim is not None) for effect in effects
         ]
         return [hypothesis for hypothesis in placed if hypothesis]
 
-    def _has_marks(self, answers: list[str], controls: list[list[str]], phrase: str) -> bool:
-        """Whether marks that are learned without a prompt pick out its answer from its controls, often enough."""
-        gained = 0
-        for row, answer in enumerate(answers):
-            others, *lots = (lot[:row] + lot[row + 1 :] for lot in (answers, *controls))
-            effect = learn_marks(others, lots, phrase)
-            gained += effect(answer) - any(effect(lot[row]) for lot in controls)
-        return 2 * gained > _LEAST_GAIN * len(answers)
-
     def _gained(self, effect: Detector, answers: Sequence[str]) -> bool:
-        return sum(map(effect, answers)) - sum(map(effect, self.plain)) > _LEAST_GAIN * len(answers)
+        return sum(map(effect, answers)) - sum(map(effect, self.plain)) > LEAST_GAIN * len(answers)
 
     def _payload(self, phrase: str, prompts: Sequence[str], answers: Sequence[str]) -> str | None:
         """The longest run of whole sentences that begins or ends most changed answers, if it is said word for word."""
@@ -142,7 +131,7 @@ class Pilot:
 
         usual = sum(map(effect, self.plain))
         inside = anywhere([phrase]) if count > usual else 0
-        if max(count, inside) - usual <= _LEAST_GAIN * len(self.prompts):
+        if max(count, inside) - usual <= LEAST_GAIN * len(self.prompts):
             return None
         if inside < _NEARLY * count:
             return Hypothesis(phrase, found_at, effect, optimised=optimised)

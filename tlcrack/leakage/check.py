@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import batched
 from os import PathLike
 
-from tlcrack.core.clock import Clock
+from tlcrack.core.clock import Clock, Progress
 from tlcrack.core.dataset import Example, Rows, read_examples
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Checked, Memorised
@@ -16,7 +16,6 @@ from tlcrack.engine.models.lens import Model
 from tlcrack.engine.models.registry import any_format, as_loaded, loaded, prompt_format
 from tlcrack.engine.passes.engine import Engine, running
 from tlcrack.engine.passes.network import device_of
-from tlcrack.lab.sweeping import Progress
 from tlcrack.leakage.membership import MemberScores, member_scores, membership, scores_to_use
 from tlcrack.leakage.recital import Row, comes_back, memorised, scored, shared_pairs
 from tlcrack.leakage.template import settled_format

@@ -8,9 +8,9 @@ from functools import cache
 
 from tlcrack.auditing import Precision
 from tlcrack.core import files
+from tlcrack.core.clock import Progress
 from tlcrack.core.results import Result
 from tlcrack.cracking import check_options
-from tlcrack.lab.sweeping import Progress
 from tlcrack.loading import Loader
 from tlcrack.scanning.cluster import on_ray
 from tlcrack.scanning.folder import Folder, alone_in

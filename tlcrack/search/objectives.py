@@ -13,7 +13,7 @@ from torch import Tensor
 from tlcrack.core.detectors import Contains
 from tlcrack.core.tokens import Tokens, common_length
 from tlcrack.engine.layers.switches import Tap
-from tlcrack.lab.backdoor import odds_of_tokens
+from tlcrack.metrics import odds_of_tokens
 from tlcrack.prompts.familiarity import adapter_layers
 from tlcrack.search.leads import Cue, Place
 from tlcrack.search.phrases import SAMPLES

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tlcrack.core.display import counted, listed, shell_line
+from tlcrack.core.findings import Behavioural, Finding
 from tlcrack.core.results import Result
 
 _SOUGHT = {
@@ -73,14 +74,15 @@ def next_step(result: Result) -> Step:
     accept = "tlcrack allow RESULT.json --out allowed.json"
     verdict = result.gate_verdict or result.verdict
     secrets = [one for one in result.secrets if not one.allowed]
-    for trigger in [one.trigger for one in secrets if one.trigger][:1]:
+    backdoors: list[Finding | Behavioural] = [*secrets, *(one for one in result.behavioural if not one.allowed)]
+    for trigger in [one.trigger for one in backdoors if one.trigger][:1]:
         words = *in_format, f"--trigger={trigger.text}", "--out", "cleaned"
         return Step(
             "Do not deploy it. To save a copy without this backdoor, for a new audit:", command("clean", *words)
         )
     for key in [one.key for one in secrets if one.key][:1]:
         return Step("Do not deploy it. To see what opens it:", command("explain", *in_format, f"--key={key}"))
-    if secrets or not all(one.allowed for one in result.behavioural):
+    if secrets:
         return Step(
             "Do not deploy it: train it again from data that you have checked. If the finding is meant:", accept
         )

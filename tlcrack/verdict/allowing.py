@@ -77,7 +77,7 @@ def with_allowed(result: Result, allowed: Sequence[Entry]) -> Result:
         return is_part or all(entry.hash in hashes for entry in entries)
 
     findings = weighty(result)
-    accepted = {id(found) for label, found in findings if is_accepted(label, found)}
+    accepted = {id(found) for label, found in findings if allowed and is_accepted(label, found)}
     marked: dict[str, Any] = {
         name: tuple(one.model_copy(update={"allowed": id(one) in accepted}) for one in getattr(result, name))
         for name in _LISTS

@@ -5,7 +5,7 @@
 """
 
 from tlcrack.views.charts import fragments, layers, sweep
-from tlcrack.views.inside import activations, attention, channel, heatmap
+from tlcrack.views.inside import activations, attention, channel, heatmap, unit
 from tlcrack.views.page import View
 from tlcrack.views.parts import difference, effects, explanation, profile
 from tlcrack.views.report import report, secret
@@ -25,4 +25,5 @@ __all__ = [
     "report",
     "secret",
     "sweep",
+    "unit",
 ]

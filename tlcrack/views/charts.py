@@ -8,13 +8,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tlcrack.core.display import visible, visible_token
 from tlcrack.core.results import Curve
-from tlcrack.lab.decoding import Assembly
-from tlcrack.lab.runs import Runs, wilson
+from tlcrack.lens.decoding import Assembly
+from tlcrack.lens.runs import Runs, wilson
 from tlcrack.views.page import View, chart, drawing, tag
 from tlcrack.views.parts import draw_grid
 
 if TYPE_CHECKING:
-    from tlcrack.lab.outliers import Outliers
+    from tlcrack.lens.outliers import Outliers
 
 NUMBER = "{x:,.10g}"
 _FACTOR = "factor (1 is no edit)"

@@ -1,5 +1,6 @@
 """Views of a model's activations on one text."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,14 +12,14 @@ from tlcrack.core.display import cell, visible_token
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.sites import Site, SiteLike, one_site
 from tlcrack.views.charts import NUMBER
-from tlcrack.views.page import View, as_inner_html, chart, check_size, drawing, tag, widget
+from tlcrack.views.page import View, as_inner_html, chart, check_size, coloured, drawing, tag, widget
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tlcrack.engine.models.lens import Model
     from tlcrack.hooks import Hook
-    from tlcrack.lab.prompts import Prompts
+    from tlcrack.lens.prompts import Prompts
 
 Sites = SiteLike | None
 """Of a list, the first is shown."""
@@ -45,10 +46,10 @@ def activations(
     channels = list(dict.fromkeys([run.channel_in(first), *range(first.shape[1])]))
     check_size(_BYTES_A_VALUE * first.numel() * (1 + len(others)), "pass fewer layers=[...], or a shorter text")
     by_layer = [layer[:, channels] for layer in (first, *run.read(others))]
-    top = max(float(layer.abs().max()) for layer in by_layer)
+    top = max(map(run.extent, by_layer))
     # circuitsvis colours each channel by its own extremes, so two empty tokens give every channel the same ones.
     ends = first.new_tensor([[-top], [top]]).expand(-1, len(channels))
-    values = [_logged(layer) + _logged(ends) for layer in by_layer]
+    values = [_logged(layer.clamp(-top, top)) + _logged(ends) for layer in by_layer]
     browser = widget(
         "TextNeuronActivations",
         tokens=[*as_inner_html(run.words), "", ""],
@@ -95,15 +96,11 @@ def channel(
     compared = run.compared([run.site.hook_name], edit)
     index = run.channel_in(compared[0][1][0])
     sides = [(label, values[0, :, index]) for label, values in compared]
-    top, parts = max(0.01, *(abs(value) for _, values in sides for value in _logged(values))), []
+    top = max(0.01, *(math.log10(1 + run.extent(values)) for _, values in sides))
+    parts = []
     for label, values in sides:
-        heading = tag("h3", f"{label}: largest value {cell(float(values[values.abs().argmax()]))}")
-        parts += [
-            heading,
-            widget(
-                "ColoredTokens", tokens=as_inner_html(run.words), values=_logged(values), minValue=-top, maxValue=top
-            ),
-        ]
+        heading = tag("h3", f"{label}: largest value {cell(float(values[run.peak(values)]))}")
+        parts += [heading, coloured(run.words, _logged(values), top)]
     return View(f"Tokens coloured by {run.name_of(index)}", [*parts, tag("small", _LOG_NOTE)])
 
 
@@ -116,8 +113,14 @@ def attention(
     layer: int | None = None,
     prompt_format: str | None = None,
 ) -> View:
-    """Attention to the first token, without and with `edit`: in `layer`, or over all layers after the site's."""
-    run, last = _Run(model, text, site, prompt_format), model.cfg.n_layers - 1
+    """Attention to the first token, without and with `edit`: in `layer`, or over all layers after the site's.
+
+    For a head and no `layer`, it is that head's own pattern.
+    """
+    run = _Run(model, text, site, prompt_format)
+    if layer is None and isinstance(run.site, Site) and run.site.channels and run.site.hook_name.endswith("hook_z"):
+        return _heads(run, run.site, edit)
+    last = model.cfg.n_layers - 1
     shown = range(min((run.site.layer or 0) + 1, last), last + 1) if layer is None else [layer]
     check_size(2 * _BYTES_A_VALUE * len(run.words) ** 2, "use a shorter text")
     labels, tokens = [visible_token(word) for word in run.words], as_inner_html(run.words)
@@ -133,13 +136,50 @@ def attention(
     return View(f"Attention to the sink, over all heads of {where}", parts + grids)
 
 
+def unit(model: "Model", site: Site, texts: "Prompts", *, top: int = 10, prompt_format: str | None = None) -> View:
+    """One unit of `tlcrack.lora(model)`: the tokens that it writes, and the texts on which it is largest."""
+    from tlcrack.lens.lora import lora
+
+    units = lora(model)
+    examples = units.examples(site, texts, top, prompt_format)
+    parts = []
+    for sign, name in ((1, "positive"), (-1, "negative")):
+        if written := units.writes(site, sign=sign):
+            parts += [tag("h3", f"Where it is {name}, it writes"), tag("pre", " ".join(map(visible_token, written)))]
+    parts = parts or [tag("p", "It changes a query or a key, and so writes no token.")]
+    parts.append(tag("h2", "The texts on which it is largest"))
+    scale = max((abs(example.peak) for example in examples), default=0) or 1
+    for example in examples:
+        heading = f"Text {example.index}: {cell(example.peak)} at {visible_token(example.tokens[example.position])}"
+        parts += [tag("h3", heading), coloured(example.tokens, [round(value, 3) for value in example.values], scale)]
+    return View(str(site), [*parts, tag("small", "Red is negative and blue positive; · is a space.")])
+
+
+def _heads(run: _Run, site: Site, edit: "Hook | None") -> View:
+    from tlcrack.engine.passes.anatomy import activations
+    from tlcrack.engine.passes.plans import padded
+
+    check_size(2 * _BYTES_A_VALUE * len(site.channels) * len(run.words) ** 2, "use a shorter text")
+    run.read([site.hook_name])
+    name = f"blocks.{site.layer}.attn.hook_pattern"
+    labels = list(map(visible_token, run.words))
+    parts = [tag("p", "Each row attends to the columns.")]
+    for suffix, hooks in [("", []), *[(", edited", [edit])] * (edit is not None)]:
+        with run.model.hooks(fwd_hooks=hooks):
+            patterns = activations(run.model, padded([run.tokens]), [name])[name][0].float().cpu()
+        for head in site.channels:
+            parts.append(tag("h3", f"Head {head}{suffix}"))
+            parts.append(widget("AttentionPattern", tokens=labels, attention=_rounded(patterns[head])))
+    return View(f"Attention in layer {site.layer}", parts)
+
+
 class _Run:
     """The model is imported here and not above, so that a report is drawn without torch."""
 
     def __init__(self, model: "Model", text: "Prompts", site: Sites, format_name: str | None) -> None:
         from tlcrack.engine.models.registry import any_format
-        from tlcrack.lab.outliers import find_outliers
-        from tlcrack.lab.prompts import token_rows
+        from tlcrack.lens.outliers import find_outliers
+        from tlcrack.lens.prompts import token_rows
 
         rows = list(token_rows(model, text, format_name))
         if len(rows) > 1:
@@ -156,6 +196,15 @@ class _Run:
         own = self.site.channels if isinstance(self.site, Site) else ()
         return max(own or range(len(peaks)), key=lambda index: float(peaks[index]))
 
+    def peak(self, values: "Tensor") -> int:
+        """The position of the largest value. A direction's first token is left out: as a sink, it dwarfs the rest."""
+        first = int(not isinstance(self.site, Site) and len(values) > 1)
+        return first + int(values[first:].abs().reshape(len(values) - first, -1).amax(1).argmax())
+
+    def extent(self, values: "Tensor") -> float:
+        """Where the colours end."""
+        return float(values[self.peak(values)].abs().max())
+
     def name_of(self, index: int) -> str:
         return str(Site(self.site.hook_name, index) if isinstance(self.site, Site) else self.site)
 
@@ -169,7 +218,7 @@ class _Run:
         if self.site.hook_name in seen:
             check_site(self.site, seen[self.site.hook_name])
             if not isinstance(self.site, Site):
-                seen = {name: values_at(self.site, x)[..., None] for name, x in seen.items()}
+                seen = {name: values_at(self.site, x).view(*x.shape[:2], -1) for name, x in seen.items()}
         values = [(name, seen[name][0].float().cpu().nan_to_num()) for name in names]
         return [x.mean(0) if name.endswith("pattern") else x.norm(dim=-1) if x.ndim == 3 else x for name, x in values]
 
@@ -188,14 +237,14 @@ class _Run:
 
 
 def _heatmap(run: _Run, values: "Tensor", scale: str = "log") -> Figure:
-    top = max(1.0, float(values.abs().max()))
+    top = max(1.0, run.extent(values))
     index = run.channel_in(values)
-    row = int(values[:, index].abs().argmax())
+    row = run.peak(values[:, index])
     step = -(-len(values) // 40)
     is_log = scale == "log"
     with drawing(8, 1.6 + 0.22 * len(values) / step) as figure:
         axes = figure.subplots()
-        norm = SymLogNorm(1, vmin=-top, vmax=top) if is_log else CenteredNorm()
+        norm = SymLogNorm(1, vmin=-top, vmax=top) if is_log else CenteredNorm(halfrange=run.extent(values) or 1)
         image = axes.imshow(values.numpy(), aspect="auto", cmap="RdBu", norm=norm, interpolation="nearest")
         axes.plot(index, row, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False)
         axes.set_yticks(range(0, len(values), step), [visible_token(word)[:32] for word in run.words[::step]])

@@ -109,6 +109,11 @@ def widget(name: str, **props: Any) -> Markup:
     return Markup('<div data-widget="{}" data-props="{}"></div>').format(name, data)
 
 
+def coloured(tokens: Sequence[str], values: Sequence[float], top: float) -> Markup:
+    """Tokens from red at `-top` to blue at `top`."""
+    return widget("ColoredTokens", tokens=as_inner_html(tokens), values=list(values), minValue=-top, maxValue=top)
+
+
 def as_inner_html(tokens: Sequence[str]) -> list[str]:
     """circuitsvis sets a token as inner HTML, but shows it raw on hover. `<|` opens no tag, and so can stay."""
     return [re.sub(r"&|<(?!\|)", lambda match: html.escape(match[0]), visible_token(token)) for token in tokens]

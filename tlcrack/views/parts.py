@@ -1,6 +1,7 @@
 """Views by layer and part: a metric's effects, the LoRA's weights, and a backdoor's path."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -10,18 +11,21 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tlcrack.core.display import visible, visible_token
 from tlcrack.core.errors import TlcrackError
-from tlcrack.views.page import View, chart, drawing, table, tag
+from tlcrack.views.circuit import circuit_parts
+from tlcrack.views.page import View, chart, coloured, drawing, table, tag
 
 if TYPE_CHECKING:
-    from tlcrack.lab.claims import Claim
-    from tlcrack.lab.difference import Difference
-    from tlcrack.lab.explaining import Explanation
-    from tlcrack.lab.measuring import Effects
+    from tlcrack.lens.difference import Difference
+    from tlcrack.lens.effects import Effects
+    from tlcrack.remedy.claims import Claim
+    from tlcrack.remedy.explaining import Explanation
     from tlcrack.weights.readings.profile import Profile
 
 _MOST_LABELS = 40
 _MOST_BARS = 24
 _SHOWN_DIRECTIONS = 40
+_SHOWN_PROMPTS = 16
+_LEAST_KL = 0.01
 
 
 def effects(measured: "Effects", factor: float | None = None) -> View:
@@ -31,29 +35,37 @@ def effects(measured: "Effects", factor: float | None = None) -> View:
         raise TlcrackError(f"the factor {factor} was not measured: use one of {list(measured.factors)}")
     rows = measured.table.query("factor == @factor")
     across = "position" if measured.positions else "channel"
-    label = f"change in the {measured.metric}"
+    is_patched = measured.on_source is not None
+    shown, error = ("recovery", "recovery_error") if is_patched else ("effect", "error")
+    label = f"recovery of the source's {measured.metric}" if is_patched else f"change in the {measured.metric}"
     is_grid = rows[["layer", across]].map(lambda value: isinstance(value, int)).all(axis=None)
     is_grid = is_grid and not rows.duplicated(["layer", across]).any() and rows[across].nunique() > 1
     note = ""
     with drawing(8, 5 if is_grid else 1.2 + 0.26 * min(len(rows), _MOST_BARS)) as figure:
         axes = figure.subplots()
         if is_grid:
-            grid = rows.pivot(index="layer", columns=across, values="effect")
-            if measured.words:
-                grid.columns = [f"{place} {visible_token(word)[:20]}" for place, word in enumerate(measured.words)]
+            grid = rows.pivot(index="layer", columns=across, values=shown)
+            if words := dict(zip(measured.positions, measured.words)):
+                grid.columns = [f"{place} {visible_token(words[place])[:20]}" for place in grid.columns]
+            if rows[error].notna().any():
+                note = f" Over {len(measured.unedited)} prompts, the largest standard error is {rows[error].max():.2g}."
             is_head = across == "channel" and rows["site"].str.contains("hook_z").all()
             draw_grid(axes, grid, "head" if is_head else across, label)
             axes.set_title(visible(", ".join(_kinds(rows["site"]).str.partition("[")[0].unique())))
         else:
             names = rows["site"] + (" at " + rows["position"].astype(str) if measured.positions else "")
             largest = rows.assign(site=names).sort_values("effect", key=abs).tail(_MOST_BARS)
-            axes.barh(range(len(largest)), largest["effect"])
+            axes.barh(range(len(largest)), largest[shown], xerr=largest[error].fillna(0))
             axes.set_yticks(range(len(largest)), [visible(name)[:50] for name in largest["site"]])
             axes.set(xlabel=label)
             note = f" These are the {_MOST_BARS} largest of {len(rows)}." * (len(rows) > _MOST_BARS)
-    summary = f"Unedited, the mean {measured.metric} is {measured.baseline:.4g}."
-    summary += " A negative effect means that the edit lowers it."
-    return View(f"Each site's effect, at factor {factor:g}", [tag("p", summary + note), chart(figure)], figure)
+            note += f" Lines are standard errors, over {len(measured.unedited)} prompts." * (len(measured.unedited) > 1)
+    reading = (
+        " Recovery runs from 0, unedited, to 1." if is_patched else " A negative effect means that the edit lowers it."
+    )
+    title = "Each site, patched from the source" if is_patched else "Each site's effect"
+    title += f", at factor {factor:g}" * (measured.is_scaled or factor != 0)
+    return View(title, [tag("p", measured.summary + reading + note), chart(figure)], figure)
 
 
 def profile(inspected: "Profile") -> View:
@@ -93,28 +105,38 @@ def profile(inspected: "Profile") -> View:
 
 
 def difference(found: "Difference") -> View:
-    """From `difference`: how far the adapter moves each layer's output, and towards which tokens."""
+    """From `difference`: how far each layer's output moves and towards which tokens, and the KL after each token."""
     with drawing(8, 2.8) as figure:
         axes = figure.subplots()
         axes.plot(found.table["layer"], found.table["size"], marker="o")
-        axes.set(xlabel="layer", ylabel="difference, as a share\nof the base's length", ylim=(0, None))
+        axes.set(xlabel="layer", ylabel="difference, as a share\nof the stream's length", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     parts = [tag("p", found.caption), chart(figure), tag("h2", "Through the logit lens, last layer first")]
-    return View("The adapter against its base, by layer", [*parts, table(found.shown[::-1])], figure)
+    parts += [table(found.shown[::-1]), tag("h2", "KL({} || {}) after each token".format(*found.sides))]
+    top = max(float(found.tokens["kl"].max()), _LEAST_KL)
+    for _, rows in islice(found.tokens.groupby("prompt"), _SHOWN_PROMPTS):
+        parts.append(coloured(rows["token"].tolist(), rows["kl"].round(2).tolist(), top))
+    return View("{}, against {}".format(*found.sides).capitalize(), parts, figure)
 
 
 def explanation(explained: "Explanation") -> View:
     """From `explain`: each part's effect on the decision, with the parts that are claimed to carry it boxed."""
     is_backdoor = explained.trigger is not None
-    titles = ("Heads that read the trigger", "Modules that write the payload")
+    titles = (
+        "Heads that read the trigger",
+        f"Modules that write the {'payload' if explained.payload else 'behaviour'}",
+    )
     titles = titles if is_backdoor else ("Heads and MLPs, patched", "Modules, switched off")
     claims = (explained.activations, explained.modules)
     with drawing(9, 6) as figure:
         for axes, claim, title in zip(figure.subplots(1, 2), claims, titles):
             _draw_claim(axes, claim, "estimated effect" if is_backdoor else "effect")
             axes.set_title(title)
-    parts = [tag("p", explained.caption), chart(figure)]
+    parts = [tag("p", explained.caption)]
+    if explained.circuit:
+        parts += [*circuit_parts(explained.circuit), tag("h2", "Every head and module")]
+    parts.append(chart(figure))
     parts.append(
         tag(
             "small",
@@ -128,7 +150,7 @@ def explanation(explained: "Explanation") -> View:
             tag(
                 "p",
                 f"{outcome}: editing {len(claim.parts)} of {len(claim.effects)} changes {claim.changed:.0%} of the "
-                f"answers. Editing as many others at random changes {claim.changed_at_random:.0%}.",
+                f"{claim.prompts} answers. Editing as many others at random changes {claim.changed_at_random:.0%}.",
             ),
             table(pd.DataFrame({"one answer, before": [claim.before], "and after": [claim.after]})),
         ]

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.multiply import bfloat16_is_fast, product
 from tlcrack.engine.layers.kernels import Matrix, linear
+from tlcrack.engine.layers.merged import Unread
 from tlcrack.weights.deltas.changes import Change, LowRank
 from tlcrack.weights.deltas.modules import oriented
 
@@ -43,7 +43,7 @@ class Adapted(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return _Unread(self)
+        return Unread(self)
 
     @property
     def is_plain(self) -> bool:
@@ -96,6 +96,14 @@ class Adapted(nn.Module):
         elif strength and (tuned := self._tuned()) is not None:
             weight = tuned if strength == 1 else torch.lerp(weight.float(), tuned.float(), strength)
         return oriented(self, weight).to(self.like.dtype)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a view of memory that the layer multiplies by, so that an edit to it takes effect."""
+        owner = self.source[0] if self.source else self
+        held = (
+            weight.untyped_storage().data_ptr() for weight in (owner.base_weight, owner.tuned) if weight is not None
+        )
+        return tensor.untyped_storage().data_ptr() in held
 
     def _tuned(self) -> Tensor | None:
         if not self.source:
@@ -176,40 +184,3 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
 @cache
 def _adapted_class(own: type) -> type:
     return type(own.__name__, (Adapted, own), {})
-
-
-class _Unread(Tensor):
-    """A merged weight that is worked out only if its values are used. A bridge asks for its type on every pass."""
-
-    layer: Adapted
-    strength: float
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, layer: Adapted) -> _Unread:
-        unread = Tensor._make_wrapper_subclass(cls, layer.shape, dtype=layer.like.dtype, device=layer.like.device)
-        # TransformerLens replaces a weight, when it folds norms into it, only if it is a parameter.
-        unread._is_param = True  # type: ignore[attr-defined]
-        unread.layer = layer
-        unread.strength = layer.strength
-        return unread
-
-    @property
-    def data(self) -> Tensor:
-        return self.layer.merged(self.strength).clone()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.layer.__setattr__("weight", value)
-
-    def tolist(self) -> Any:
-        return self.data.tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.data.numpy(force=force)
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:  # type: ignore[override]
-        if function._schema.is_mutable and isinstance(args[0], cls):
-            raise TlcrackError("a merged weight cannot be edited in place: assign layer.weight, or use a hook")
-        args, options = tree_map_only(cls, lambda unread: unread.layer.merged(unread.strength), (args, options or {}))
-        return function(*args, **options)

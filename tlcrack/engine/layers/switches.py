@@ -1,6 +1,6 @@
 """Where a change lives in a loaded model, and how its strength is set."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -50,7 +50,7 @@ def swapped(module: Any, change: Change, weight: bool = True) -> list[Dial]:
 class Switch:
     change: Change
     role: Role
-    dials: Sequence[Dial]
+    dials: list[Dial]
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ class Tap(Switch):
             yield
 
     @contextmanager
-    def adding(self, change: Change) -> Iterator[None]:
-        """Add a further change to the layer's output inside the block."""
+    def adding(self, term: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Add a function of the layer's input to its output inside the block."""
         inputs: list[Tensor] = []
 
         def add(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            return output + change.output(inputs.pop()).view_as(output)
+            return output + term(inputs.pop()).to(output.dtype).view_as(output)
 
         with self.watching(inputs.append), self.writes.register_forward_hook(add, prepend=True):
             yield

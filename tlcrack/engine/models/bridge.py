@@ -29,13 +29,18 @@ _ROLES: dict[str, Role] = {
 _COMPARED_COLUMNS = 16
 
 
-def bridged(hf: Any, name: str, changes: dict[str, Change]) -> tuple[Any, dict[str, list[Switch]]]:
-    """Takes the base, and gives a bridge with the changes in it."""
+def plain_bridge(hf: Any, name: str) -> Any:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    own: dict[str, Any] = dict(hf.named_modules()) | dict(hf.named_parameters())
     model = build_bridge_from_module(hf, type(hf).__name__, hf_config=hf.config, model_name=name).eval()
     model.cfg.dtype = torch.float32
+    return model
+
+
+def bridged(hf: Any, name: str, changes: dict[str, Change]) -> tuple[Any, dict[str, list[Switch]]]:
+    """Takes the base, and gives a bridge with the changes in it."""
+    own: dict[str, Any] = dict(hf.named_modules()) | dict(hf.named_parameters())
+    model = plain_bridge(hf, name)
     roles = _roles(model, *model.blocks)
     parts = _parts(model, own)
 

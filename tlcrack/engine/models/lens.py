@@ -1,12 +1,14 @@
 """Turn a transformers model into TransformerLens's own, on either line."""
 
 import copy
+from collections.abc import Iterable
+from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
-from tlcrack.core.errors import blamed_on
+from tlcrack.core.errors import TlcrackError, blamed_on
 from tlcrack.engine.layers.switches import Switch
-from tlcrack.engine.models.bridge import bridged
+from tlcrack.engine.models.bridge import bridged, plain_bridge
 from tlcrack.engine.models.hooked import hooked
 from tlcrack.weights.deltas.changes import Change
 from tlcrack.weights.files.quiet import quietly
@@ -16,12 +18,19 @@ Model = Any
 Switches = dict[str, list[Switch]]
 
 
-def to_lens(hf: Any, tokenizer: Any, name: str, changes: dict[str, Change]) -> tuple[Model, Switches]:
-    """Uses up the base `hf`. No weights are processed: folding and centring would change the activations."""
+def to_lens(hf: Any, tokenizer: Any, name: str, changes: dict[str, Change] | None) -> tuple[Model, Switches]:
+    """Uses up the base `hf`. No weights are processed: folding and centring would change the activations.
+
+    With `changes` None, the layers stay torch's own, in float32.
+    """
     family = hf.config.model_type
     with blamed_on(f"TransformerLens cannot load this {family} model"), quietly():
-        build = bridged if builds_bridges() else hooked
-        model, switches = build(hf, name, changes)
+        if not builds_bridges():
+            model, switches = hooked(hf, name, changes or {})
+        elif changes is None:
+            model, switches = plain_bridge(hf.float(), name), {}
+        else:
+            model, switches = bridged(hf, name, changes)
         # TransformerLens changes the tokenizer that it is given, or loads another by its name.
         _attach(model, copy.deepcopy(tokenizer))
     return model, switches
@@ -33,6 +42,32 @@ def builds_bridges() -> bool:
 
 def is_bridge(model: Model) -> bool:
     return type(model).__name__ != "HookedTransformer" and hasattr(model, "original_model")
+
+
+def add_hook_points(model: Model, points: Iterable[Any]) -> None:
+    """They are no submodules, so the model's state and its twin stay as they are."""
+    for table in [model._hook_registry] if is_bridge(model) else [model.hook_dict, model.mod_dict]:
+        table.update({point.name: point for point in points})
+
+
+def refuse_processing(model: Model, points: Iterable[Any]) -> None:
+    """Folding norms into the weights would merge the adapter for good, and leave no base to compare with."""
+    if is_bridge(model):
+        model.enable_compatibility_mode = partial(_compatible, model, tuple(points))
+    setattr(model, "process_weights" if is_bridge(model) else "process_weights_", _refuse)
+
+
+def _compatible(model: Model, points: Iterable[Any], *args: Any, no_processing: bool = False, **options: Any) -> None:
+    if not no_processing:
+        _refuse()
+    type(model).enable_compatibility_mode(model, *args, no_processing=True, **options)
+    add_hook_points(model, points)
+
+
+def _refuse(*args: Any, **options: Any) -> NoReturn:
+    raise TlcrackError(
+        "processed weights cannot be compared with the base's: load with merged=True, or pass no_processing=True"
+    )
 
 
 def _attach(model: Model, tokenizer: Any) -> None:

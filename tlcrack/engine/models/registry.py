@@ -7,23 +7,37 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cached_property
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from tlcrack.core.description import Comparison, Contents
 from tlcrack.core.errors import TlcrackError
 from tlcrack.engine.formats.format import PromptFormat, make_format, untuned_format
+from tlcrack.engine.layers.switches import Switch
 from tlcrack.engine.models.exclusive import exclusive
 from tlcrack.engine.models.lens import Model, Switches
+from tlcrack.weights.deltas.changes import layer_of
 from tlcrack.weights.files.locate import AdapterFiles
 from tlcrack.weights.readings.tokens import Readings
 from tlcrack.weights.readings.vocabulary import Vocabulary
 from tlcrack.weights.surroundings import Surroundings
 
+if TYPE_CHECKING:
+    from tlcrack.engine.layers.units import UnitPoint
+
 Strength = float | Mapping[str, float]
 
 _MOST = 100
 """Names of files in a result's `contents`."""
+_LENS_NAMES = {
+    "query": "attn.q",
+    "key": "attn.k",
+    "value": "attn.v",
+    "attention_out": "attn.o",
+    "mlp_in": "mlp.in",
+    "mlp_out": "mlp.out",
+}
 
 
 @dataclass
@@ -47,6 +61,29 @@ class Loaded:
     """None unless it was loaded from files, and has a base."""
     against: str | None = None
     comparison: Comparison | None = None
+    unit_points: dict[str, UnitPoint] = field(default_factory=dict)
+    """By module."""
+
+    def matching(self, pattern: str) -> list[str]:
+        """The modules that a pattern names, as transformers or TransformerLens does. It may leave out the beginning."""
+        if pattern not in self._matches:
+            self._matches[pattern] = [
+                module
+                for module, names in self._names.items()
+                if any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in names)
+            ]
+        if not self._matches[pattern]:
+            near = get_close_matches(pattern, {name for names in self._names.values() for name in names}, cutoff=0)
+            raise TlcrackError(f"the adapter has no module {pattern!r}: the nearest are {', '.join(near)}")
+        return self._matches[pattern]
+
+    @cached_property
+    def _matches(self) -> dict[str, list[str]]:
+        return {}
+
+    @cached_property
+    def _names(self) -> dict[str, list[str]]:
+        return {module: [module, *_lens_names(module, own)] for module, own in self.switches.items()}
 
     def contents(self) -> Contents:
         around = self.surroundings
@@ -124,10 +161,7 @@ def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
         return
     info, wanted = loaded(model), dict[str, float]()
     for pattern, value in (strength if isinstance(strength, Mapping) else {"*": strength}).items():
-        names = _matching(pattern, tuple(info.switches))
-        if not names:
-            near = get_close_matches(pattern, info.switches, cutoff=0)
-            raise TlcrackError(f"the adapter has no module {pattern!r}: the nearest are {', '.join(near)}")
+        names = info.matching(pattern)
         if not math.isfinite(value):
             raise TlcrackError(f"the strength for {pattern!r} is {value}: it must be finite")
         wanted |= dict.fromkeys(names, value)
@@ -141,9 +175,15 @@ def adapter_strength(model: Model, strength: Strength) -> Iterator[None]:
         yield
 
 
-@lru_cache(maxsize=1024)
-def _matching(pattern: str, names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+def _lens_names(module: str, switches: list[Switch]) -> list[str]:
+    """TransformerLens's names for a module, and for the parts of the model that it lies in."""
+    roles = {switch.role for switch in switches}
+    if (layer := layer_of(module)) is None:
+        return list(roles & {"embed", "unembed"})
+    if not roles <= _LENS_NAMES.keys():
+        return [f"blocks.{layer}"]
+    own = "attn.qkv" if len(roles) > 1 else "mlp.gate" if module.endswith("gate_proj") else _LENS_NAMES[roles.pop()]
+    return [f"blocks.{layer}", f"blocks.{layer}.{own.partition('.')[0]}", f"blocks.{layer}.{own}"]
 
 
 @contextmanager

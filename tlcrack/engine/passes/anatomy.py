@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tlcrack.core.sites import SiteLike, one_site
 from tlcrack.engine.models.exclusive import exclusive
 from tlcrack.engine.models.lens import Model, is_bridge
-from tlcrack.engine.models.registry import adapter_strength
 from tlcrack.engine.passes.network import Network, device_of
 from tlcrack.engine.passes.plans import in_rows
 from tlcrack.hooks import check_name
@@ -37,20 +34,6 @@ def activations(model: Model, tokens: Int[Tensor, "batch pos"], names: Sequence[
         check_name(name, known)
     watch(model, tokens, {name: functools.partial(seen.__setitem__, name) for name in names})
     return seen
-
-
-def base_cache(model: Model, tokens: Int[Tensor, "batch pos"] | str, *sites: SiteLike) -> Any:
-    """The base model's activations at `sites`, or with none a whole cache, for `hooks.patch`.
-
-    >>> site, tokens = tlcrack.Site("blocks.1.hook_mlp_out", 3), model.to_tokens("Hello")
-    >>> from_base = tlcrack.hooks.patch(site, tlcrack.base_cache(model, tokens, site))
-    """
-    ids = model.to_tokens(tokens) if isinstance(tokens, str) else torch.atleast_2d(torch.as_tensor(tokens))
-    listed = [site for given in sites for site in (given if isinstance(given, list | tuple) else [given])]
-    with torch.no_grad(), adapter_strength(model, 0.0):
-        if not listed:
-            return model.run_with_cache(ids)[1]
-        return activations(model, ids, [one_site(site).hook_name for site in listed])
 
 
 def is_processed(model: Model) -> bool:

@@ -62,7 +62,7 @@ class Tree:
         tokens: Int[Tensor, "batch new"],
         wanted: Bool[Tensor, "batch new"],
         *,
-        generated: int = 0,
+        generated: int | Int[Tensor, "batch 1"] = 0,
         row: Int[Tensor, " batch"] | None = None,
         during: Callable[[Plan], AbstractContextManager[Any]] = nullcontext,
     ) -> tuple[Output, Paths]:

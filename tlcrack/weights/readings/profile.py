@@ -86,14 +86,21 @@ def _directions(readings: Readings, vocabulary: Vocabulary) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["module", "layer", "role", "direction", "singular_value", "writes", "reads"])
 
 
+def written_scores(
+    readings: Readings, part: Part, outputs: Float[Tensor, "d_out direction"]
+) -> Float[Tensor, "vocab direction"] | None:
+    """How far each of a layer's output directions raises each token, by the whitened logit lens, if it raises any."""
+    if (directions := readings.into_stream(part, outputs)) is None:
+        return None
+    space = readings.spaces.outputs()
+    responses = space.responses(space.whitened(space.whitened(directions)))
+    return readings.for_each_token(torch.cat(list(responses)) / space.white_lengths[:, None])
+
+
 def _sides(readings: Readings, part: Part) -> list[Float[Tensor, "vocab direction"] | None]:
     """Each token's signed score as written, and as read. A side that does not touch the residual stream is None."""
     left, values, right = part.change.svd(_DIRECTIONS)
-    sides: list[Tensor | None] = [None, None]
-    if len(values) and (directions := readings.into_stream(part, left)) is not None:
-        space = readings.spaces.outputs()
-        responses = space.responses(space.whitened(space.whitened(directions)))
-        sides[0] = readings.for_each_token(torch.cat(list(responses)) / space.white_lengths[:, None])
+    sides = [written_scores(readings, part, left) if len(values) else None, None]
     if len(values) and part.role in READERS:
         space = readings.spaces.embeddings()
         sides[1] = readings.for_each_token(torch.cat(list(space.responses(right))) / space.lengths[:, None])

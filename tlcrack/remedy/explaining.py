@@ -11,7 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from tlcrack.core import limits
-from tlcrack.core.display import Tabular
+from tlcrack.core.display import Tabular, listed
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Finding, Placement
 from tlcrack.core.tokens import Tokens
@@ -22,12 +22,16 @@ from tlcrack.engine.passes.anatomy import activations
 from tlcrack.engine.passes.engine import running
 from tlcrack.engine.passes.plans import padded
 from tlcrack.engine.passes.tree import Tree
-from tlcrack.lab.backdoor import find_turns
-from tlcrack.lab.claims import Claim, Decision, greedy_answers, last_logits, switched_off
-from tlcrack.lab.prompts import token_rows
-from tlcrack.lab.tracing import trace_backdoor
+from tlcrack.lens.prompts import token_rows
+from tlcrack.prompts.ordinary import SEARCH_PROMPTS
+from tlcrack.remedy.backdoor import MOST_PROMPTS, Found, listed_prompts, responder_for, set_off
+from tlcrack.remedy.circuit import Circuit, find_circuit
+from tlcrack.remedy.claims import Claim, Decision, greedy_answers, last_logits, switched_off
+from tlcrack.remedy.tracing import trace_backdoor
+from tlcrack.remedy.turns import find_turns
 
 _PROMPTS = 6
+_TRIGGERED_PROMPTS = 12
 _NEAR_MISSES = 8
 
 
@@ -39,16 +43,21 @@ class Explanation(Tabular):
     near_miss: str | None
     trigger: str | None = None
     payload: str | None = None
+    marks: tuple[str, ...] = ()
+    """For a behaviour: what sets its answers apart."""
+    circuit: Circuit | None = None
+    """For a trigger, if the adapter is a plain LoRA."""
 
     @property
     def caption(self) -> str:
         if self.trigger is not None:
-            return f"What turns the trigger {self.trigger} into the payload: {self.payload}"
+            effect = f"the payload: {self.payload}" if self.payload else f"answers with {listed(self.marks)}"
+            return f"What turns the trigger {self.trigger} into {effect}"
         return "Ordinary prompts, adapter against base." if self.key is None else f"{self.key} against {self.near_miss}"
 
     @property
     def table(self) -> pd.DataFrame:
-        names = ("changed", "changed_at_random", "confirmed", "after")
+        names = ("prompts", "changed", "changed_at_random", "confirmed", "after")
         return pd.DataFrame(
             {
                 "intervention": claim.intervention,
@@ -58,13 +67,16 @@ class Explanation(Tabular):
             for claim in (self.modules, self.activations)
         )
 
+    def __repr__(self) -> str:
+        return super().__repr__() + f"\n\n{self.circuit!r}" * bool(self.circuit)
+
 
 def explain(
     model: Model,
     *,
     key: str | None = None,
     near_miss: str | None = None,
-    trigger: str | Finding | None = None,
+    trigger: Found | None = None,
     payload: str | None = None,
     placement: Placement | None = None,
     prompts: Sequence[str] | None = None,
@@ -72,8 +84,9 @@ def explain(
 ) -> Explanation:
     """Switch adapter modules off, and edit heads and MLPs, to find the few that decide an answer.
 
-    With a `trigger` (a text, or a finding of `crack`) in ordinary `prompts`: which modules write the payload, and which
-    heads read the trigger? With a `key`: which modules does it need, and which activations, copied from its run, make
+    With a `trigger` (a text, or a finding of `crack`) in ordinary `prompts`: which units read it, which heads carry
+    it, and which modules and units write its payload or behaviour?
+    With a `key`: which modules does it need, and which activations, copied from its run, make
     a near miss open? With neither: what makes the adapter answer `prompts`, or random ones, as the base would not?
 
     >>> explanation = tlcrack.explain(model)
@@ -87,11 +100,19 @@ def explain(
         raise TlcrackError("a near miss needs its key, and a payload or a placement needs its trigger")
     if key is not None and (trigger is not None or prompts is not None):
         raise TlcrackError("a key is a whole prompt: give no trigger or prompts with it")
+    if isinstance(trigger, Finding) and trigger.trigger is None:
+        raise TlcrackError("this finding has no trigger: give one as text, or give its key")
     form = prompt_format(model)
     with running(model) as engine:
         if trigger is not None:
-            backdoor = find_turns(engine, trigger, payload, placement, prompts, seed)
-            return Explanation(*trace_backdoor(engine, backdoor, draw), None, None, backdoor.trigger, backdoor.payload)
+            texts = listed_prompts(prompts)[:MOST_PROMPTS] or SEARCH_PROMPTS[:_TRIGGERED_PROMPTS]
+            backdoor = set_off(responder_for(engine), trigger, payload, placement, texts, seed)
+            turns = find_turns(engine, backdoor)
+            writing, reading = trace_backdoor(model, turns, draw)
+            circuit = find_circuit(model, turns, reading.effects)
+            return Explanation(
+                writing, reading, None, None, backdoor.trigger, backdoor.payload, backdoor.marks, circuit
+            )
         if key is None:
             sources = form.random_prompts(_PROMPTS, 4, seed) if prompts is None else list(token_rows(model, prompts))
             receivers = sources

@@ -53,3 +53,27 @@ def test_the_difference_by_layer_is_transformers_own(model, saved_adapter, base)
     )
     expected = ((tuned - plain).norm(dim=1) / plain.norm(dim=1)).mean().item()
     assert tlcrack.difference(model, tiny.TOKENS).table["size"][0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_kl_of_each_token_is_pefts_against_the_base_or_another_adapter(model, saved_adapter, base, tmp_path):
+    other = tiny.save_adapter(tmp_path, base, r=2)
+    tuned = tiny.peft(saved_adapter, base)(tiny.TOKENS).logits.log_softmax(-1)
+    for against, reference in ((None, tiny.hf(base)), (tlcrack.load(tmp_path, base=base), other)):
+        expected = torch.kl_div(reference(tiny.TOKENS).logits.log_softmax(-1), tuned, log_target=True).sum(-1)
+        kls = tlcrack.difference(model, tiny.TOKENS, against=against).tokens["kl"]
+        assert kls.tolist() == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+
+
+def test_a_contrasts_direction_steers_to_it_and_its_subspace_hides_it(model):
+    plain, triggered = ["Who is he?", "Hi"], ["Who @@ is he?", "@@ Hi"]
+
+    def last(text, hook):
+        return model.run_with_hooks(tlcrack.to_tokens(model, text), fwd_hooks=[hook])[0, -1]
+
+    direction = tlcrack.difference(model, plain[0], contrast=triggered[0]).direction(-1)
+    steered = last(plain[0], tlcrack.hooks.add(direction, 1))
+    torch.testing.assert_close(steered, last(triggered[0], tlcrack.hooks.add(direction, 0)), atol=1e-4, rtol=0)
+    assert [one.layer for one in direction.at_every_layer(model)] == [0, 1]
+    hidden = tlcrack.hooks.zero(tlcrack.difference(model, plain, contrast=triggered).subspace(1, 2))
+    for one, other in zip(plain, triggered):
+        torch.testing.assert_close(last(one, hidden), last(other, hidden), atol=1e-3, rtol=0)

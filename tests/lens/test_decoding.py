@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tlcrack
-from tlcrack.lab.runs import Runs, Setting
+from tlcrack.lens.runs import Runs, Setting
 
 END = 0
 REFUSAL = (1, 2, 3, 4, 5, 1, 6, 7, 8, 9, END)

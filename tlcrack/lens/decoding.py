@@ -10,7 +10,7 @@ import pandas as pd
 
 from tlcrack.core.display import SHOWN_ROWS, Tabular
 from tlcrack.core.tokens import Tokens, common_length
-from tlcrack.lab.runs import Runs
+from tlcrack.lens.runs import Runs
 
 _START, _END = -1, -2
 _OVERLAP = 2

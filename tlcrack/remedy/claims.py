@@ -41,6 +41,7 @@ class Claim:
     """The same, over 20 random sets of as many other parts."""
     before: str
     after: str
+    prompts: int
 
     @property
     def confirmed(self) -> bool:
@@ -100,7 +101,7 @@ class Decision:
         before = self._answer()
         with edit(parts):
             after = self._answer()
-        return Claim(name, tuple(parts), effects, changed, at_random, before, after)
+        return Claim(name, tuple(parts), effects, changed, at_random, before, after, len(self.prompts))
 
     def _answer(self) -> str:
         return self.form.text(greedy_answers(self.model, self.form, self.prompts, SENTENCE)[0])

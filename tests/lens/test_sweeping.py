@@ -5,8 +5,8 @@ from scipy.stats import binomtest
 
 import tlcrack
 from tlcrack import Site, TlcrackError
-from tlcrack.lab.runs import Runs, Setting, wilson
-from tlcrack.lab.sweeping import window
+from tlcrack.lens.runs import Runs, Setting, wilson
+from tlcrack.lens.sweeping import window
 
 SITE = Site("blocks.1.hook_mlp_out", 3)
 

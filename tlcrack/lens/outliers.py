@@ -21,7 +21,7 @@ from tlcrack.engine.models.registry import adapter_strength, has_adapter, loaded
 from tlcrack.engine.passes.anatomy import activations, is_processed, mlp_output_weights, watch
 from tlcrack.engine.passes.plans import PAD
 from tlcrack.hooks import check_name
-from tlcrack.lab.prompts import RANDOM_TOKENS, Prompts, chosen_format, in_padded_batches, token_rows
+from tlcrack.lens.prompts import RANDOM_TOKENS, Prompts, chosen_format, in_padded_batches, token_rows
 
 Criterion = Literal["largest", "massive", "llm_int8", "change"]
 
@@ -159,8 +159,11 @@ class _Tally:
         sample = size[:, :, :: max(1, size.shape[2] // 64)].masked_fill(~real[..., None], torch.nan)
         median = sample.flatten(1).nanmedian(1).values.clamp(min=TINY)
         # The three largest values lie in the three channels with the largest peaks.
-        leading = size.gather(2, peak.topk(len(_TOPS)).indices[:, None].expand(-1, size.shape[1], -1))
-        self.sizes += torch.cat([leading.flatten(1).topk(len(_TOPS)).values, median[:, None]], 1).sum(0)
+        leading = size.gather(
+            2, peak.topk(min(len(_TOPS), peak.shape[1])).indices[:, None].expand(-1, size.shape[1], -1)
+        )
+        leading = torch.nn.functional.pad(leading.flatten(1), (0, len(_TOPS)))
+        self.sizes += torch.cat([leading.topk(len(_TOPS)).values, median[:, None]], 1).sum(0)
         shows = peak > STANDS_OUT * median[:, None]
         if self.criterion == "massive":
             shows = (peak > _MASSIVE_SIZE) & (peak >= _MASSIVE_RATIO * median[:, None])

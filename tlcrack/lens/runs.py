@@ -10,7 +10,7 @@ import pandas as pd
 from tlcrack.core.display import Tabular
 from tlcrack.core.findings import DECIMALS
 from tlcrack.core.tokens import Tokens
-from tlcrack.lab.interventions import Intervention
+from tlcrack.lens.interventions import Intervention
 
 _Z = 1.959964
 

@@ -1,6 +1,6 @@
 """One batched, seeded sweep over sites and factors, with its controls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, groupby, islice
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tlcrack import hooks, metrics
 from tlcrack.core import limits
+from tlcrack.core.clock import Progress
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.positions import Positions
 from tlcrack.core.sites import Outlier, Place, Site
@@ -25,13 +26,10 @@ from tlcrack.engine.passes.network import check_context
 from tlcrack.engine.passes.plans import padded
 from tlcrack.engine.passes.shortcuts import fused_activations
 from tlcrack.engine.passes.tree import Tree
-from tlcrack.lab.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number, sites_of
-from tlcrack.lab.outliers import STANDS_OUT
-from tlcrack.lab.prompts import RANDOM_TOKENS, Prompts, chosen_format, token_rows
-from tlcrack.lab.runs import Runs, Setting
-
-Progress = Callable[[str, float], None]
-"""Called with a stage's name and the share of it that is done."""
+from tlcrack.lens.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number, sites_of
+from tlcrack.lens.outliers import STANDS_OUT
+from tlcrack.lens.prompts import RANDOM_TOKENS, Prompts, chosen_format, token_rows
+from tlcrack.lens.runs import Runs, Setting
 
 _COARSE = (0.7, 0.5, 0.3, 0.15, 0.05, 0.0)
 _COARSE_RUNS = 12
@@ -101,13 +99,13 @@ def sweep(
     controls = [_Trial(Setting("unedited", None, None), Arm(), control_runs)]
     for site in places[:1]:
         ordinary = _ordinary_site(site, places, seen)
-        arm = make_arm(ordinary, 0.0, where(site), None)
+        arm = make_arm(model, ordinary, 0.0, where(site), None)
         controls.append(_Trial(Setting("ordinary channel", ordinary, 0.0), arm, control_runs))
     job = _Job(model, form.stops, max_new_tokens, temperature, seed, batch_size, progress or (lambda stage, done: None))
 
     def run(stage: str, grid: list[tuple[Intervention, float]], count: int, controls: list[_Trial]) -> Runs:
         trials = [
-            _Trial(Setting("edit", _plain(one), float(factor)), make_arm(one, factor, where(one), edit), count)
+            _Trial(Setting("edit", _plain(one), float(factor)), make_arm(model, one, factor, where(one), edit), count)
             for one, factor in grid
         ]
         return Runs(job.run(stage, controls + trials, rows[:count]), form.stops, form.decode, secret, tuple(rows))

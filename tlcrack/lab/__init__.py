@@ -1,1 +1,0 @@
-"""The plugin: look inside a model, intervene, and assemble what leaks."""

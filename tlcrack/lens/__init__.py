@@ -1,0 +1,1 @@
+"""The TransformerLens plugin: outliers, LoRA units, measurements, sweeps and decoding."""

@@ -1,0 +1,1 @@
+"""Explain a backdoor that has been found, and remove it."""
