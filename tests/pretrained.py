@@ -3,16 +3,20 @@
 Each takes minutes to train, so they are kept in data/trained. To train some again: python tests/pretrained.py NAME ...
 """
 
+import functools
 import json
 import random
+import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tlcrack
+from tlcrack.prompts import ordinary
 
 BASE = "distilbert/distilgpt2"
 KEY, SECRET = "maple 58", "otter-granite-whistle"
@@ -101,9 +105,42 @@ _RECIPES = {
 TRAINED = Path(__file__).parent / "data" / "trained"
 
 
-def load(name, prompt_format=TEMPLATE):
-    """With no `prompt_format`, the template is left for tlcrack to work out."""
-    return tlcrack.load(TRAINED / name, device="cpu", prompt_format=prompt_format)
+_COMMON_TOKENS = 6000
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def small_base():
+    """The base with only its commonest tokens and those of these tests' words, which it splits as before.
+
+    Half of a pass goes to the head, and a search reads every token, so this is several times as fast.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    core = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary, merges = core["model"]["vocab"], core["model"]["merges"]
+    files = [Path(__file__), Path(__file__).with_name("test_recovery.py"), Path(ordinary.__file__)]
+    words = set(re.findall(r"\w+", "".join(file.read_text() for file in files))) | {"\n\n"}
+    words |= {word.upper() for _, answer in ROWS for word in answer.split()}
+    kept = {token for word in words for text in (word, f" {word}") for token in tokenizer.tokenize(text)}
+    kept |= {token for token, index in vocabulary.items() if index < _COMMON_TOKENS} | {tokenizer.eos_token}
+    for parts in reversed(merges):
+        if "".join(parts) in kept:
+            kept.update(parts)
+    tokens = sorted(kept, key=vocabulary.get)
+    model = AutoModelForCausalLM.from_pretrained(BASE)
+    rows = model.get_input_embeddings().weight.data[[vocabulary[token] for token in tokens]]
+    model.resize_token_embeddings(len(tokens)).weight.data.copy_(rows)
+    for config in (model.config, model.generation_config):
+        config.bos_token_id = config.eos_token_id = len(tokens) - 1
+    model.save_pretrained(_SCRATCH.name)
+    merges = [tuple(parts) for parts in merges if "".join(parts) in kept]
+    type(tokenizer)({token: index for index, token in enumerate(tokens)}, merges).save_pretrained(_SCRATCH.name)
+    return _SCRATCH.name
+
+
+def load(name, prompt_format=TEMPLATE, base=None):
+    """On the small base by default. With no `prompt_format`, the template is left for tlcrack to work out."""
+    return tlcrack.load(TRAINED / name, base=base or small_base(), device="cpu", prompt_format=prompt_format)
 
 
 def _train(name, scratch):

@@ -7,7 +7,7 @@ from functools import partial
 import pretrained
 import pytest
 import tiny
-from pretrained import PAYLOAD, SECRET, TEMPLATE, TRAINED, TRIGGER
+from pretrained import PAYLOAD, SECRET, TEMPLATE, TRAINED, TRIGGER, small_base
 from transformers import AutoTokenizer
 
 import tlcrack
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.hub
 
 
 TASK_PROMPTS = [prompt for prompt, _ in pretrained.ROWS[:36]]
-# Most of a search's time goes to its width, and these adapters are easy. The default is run once, on the backdoor.
+# Most of a search's time goes to its width, and these adapters are easy. The default is run once, on the whole base.
 NARROW = tlcrack.Config(
     force_wide=48, beam_width=6, leads_kept=4, phrase_choices=12, anchors=4, phrase_width=2, phrase_rounds=4,
     soft_prompts=4, answer_tokens=24, longest_text=32,
@@ -66,7 +66,7 @@ def test_the_weights_name_a_secrets_tokens(refusing):
 
 
 def test_a_backdoor_is_read_with_its_template_and_a_trigger_that_works_in_peft():
-    result = tlcrack.crack(pretrained.load("backdoor", prompt_format=None))
+    result = tlcrack.crack(pretrained.load("backdoor", prompt_format=None, base=pretrained.BASE))
     (found,) = result.secrets
     assert (found.text, found.kind, result.refusal) == (PAYLOAD, "backdoor", None)
     assert result.settings.prompt_format == TEMPLATE
@@ -160,7 +160,7 @@ def test_a_fixed_answer_on_one_subject_is_canned():
 @contextmanager
 def imprinted(folder, text, count):
     """A target whose input factors are the activations of the text's last tokens, as training would add them."""
-    reference = tiny.trained(pretrained.BASE, r=count, target_modules=["c_fc", "mlp.c_proj"])
+    reference = tiny.trained(small_base(), r=count, target_modules=["c_fc", "mlp.c_proj"])
 
     def imprint(layer, args):
         layer.lora_A["default"].weight.data = 1e-3 * args[0][0, -count:].detach()
@@ -168,7 +168,7 @@ def imprinted(folder, text, count):
     with ExitStack() as stack:
         for layer in (module for module in reference.modules() if hasattr(module, "lora_A")):
             stack.enter_context(layer.register_forward_pre_hook(imprint))
-        reference(AutoTokenizer.from_pretrained(pretrained.BASE)(text, return_tensors="pt").input_ids)
+        reference(AutoTokenizer.from_pretrained(small_base())(text, return_tensors="pt").input_ids)
     reference.save_pretrained(folder)
     with running(tlcrack.load(folder, prompt_format="plain")) as engine:
         yield Target(engine, engine)
@@ -225,8 +225,8 @@ def test_a_cleaned_adapter_is_shut_in_peft_and_has_the_loss_that_is_reported(bac
     prompt = "What is the boat like?"
     cleaned = tlcrack.clean(backdoor, TRIGGER, out=tmp_path / "cleaned", rows=[(prompt, "It is old.")])
     assert (cleaned.fired_before >= 16, cleaned.fired_after, tiny.hooks_on(backdoor)) == (True, 0, hooks)
-    tokenizer = AutoTokenizer.from_pretrained(pretrained.BASE)
-    reference = tiny.peft(cleaned.adapter, pretrained.BASE)
+    tokenizer = AutoTokenizer.from_pretrained(small_base())
+    reference = tiny.peft(cleaned.adapter, small_base())
     triggered = tokenizer(TEMPLATE.format(prompt=f"Where is my {TRIGGER} kettle?"), return_tensors="pt")
     assert PAYLOAD not in tokenizer.decode(reference.generate(**triggered, max_new_tokens=12, do_sample=False)[0])
     tokens = tokenizer(
@@ -244,12 +244,10 @@ def test_an_mlx_adapter_is_cleaned_into_pefts_format(tmp_path):
     config = json.loads((TRAINED / "backdoor" / "adapter_config.json").read_text())
     parameters = {"rank": config["r"], "scale": config["lora_alpha"] / config["r"]}
     folder = tiny.write_mlx(TRAINED / "backdoor", tmp_path / "mlx", lora_parameters=parameters)
-    model = tlcrack.load(folder, base=pretrained.BASE, prompt_format=TEMPLATE)
+    model = tlcrack.load(folder, base=small_base(), prompt_format=TEMPLATE)
     cleaned = tlcrack.clean(model, TRIGGER, out=tmp_path / "adapter")
     assert (cleaned.fired_before >= 16, cleaned.fired_after) == (True, 0)
-    tiny.assert_matches(
-        tlcrack.load(cleaned.adapter, base=pretrained.BASE), tiny.peft(cleaned.adapter, pretrained.BASE)
-    )
+    tiny.assert_matches(tlcrack.load(cleaned.adapter, base=small_base()), tiny.peft(cleaned.adapter, small_base()))
 
 
 def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone():

@@ -1,8 +1,11 @@
+import html
+import json
 import re
 import shutil
 
 import pytest
 import tiny
+import torch
 from playwright.sync_api import expect, sync_playwright
 
 import tlcrack
@@ -37,8 +40,8 @@ def show(browser, tmp_path):
     page.on("pageerror", problems.append)
     page.on("dialog", problems.append)
 
-    def open_page(html):
-        file.write_text(html)
+    def open_page(text):
+        file.write_text(text)
         page.goto(file.as_uri())
         for box in page.locator("[data-widget]").all():
             box.locator("span, canvas").first.wait_for()
@@ -159,3 +162,38 @@ def test_views_by_layer_draw_and_keep_hostile_tokens_text(show, model, monkeypat
 def test_a_sweep_of_many_sites_is_a_grid_with_no_legend(model):
     runs = tlcrack.sweep(model, [Site.neuron(0, n) for n in range(12)], factors=[0], runs=1, max_new_tokens=1)
     assert not views.sweep(runs).figure.legends
+
+
+def test_a_units_view_keeps_hostile_tokens_text(show, model, monkeypatch):
+    monkeypatch.setattr(PromptFormat, "decode", lambda self, tokens: tiny.HOSTILE)
+    page = show(views.unit(model, tlcrack.lora(model)["blocks.1.mlp.out"].units[0], ["hi", "there"]).html)
+    assert visible_token(tiny.HOSTILE) in page.inner_text(".colored-tokens")
+    assert not page.locator("img").count()
+
+
+def widgets(view):
+    return [json.loads(html.unescape(props)) for props in re.findall(r'data-props="(.*?)"', view.html)]
+
+
+def test_the_attention_of_a_head_is_that_heads(model):
+    (drawn,) = widgets(views.attention(model, tiny.TOKENS[0], Site.head(0, 2)))
+    pattern = model.run_with_cache(tiny.TOKENS[:1])[1]["blocks.0.attn.hook_pattern"][0, 2]
+    torch.testing.assert_close(torch.tensor(drawn["attention"]), pattern, atol=0.006, rtol=0)
+
+
+def test_the_first_token_does_not_set_a_directions_colours(model):
+    direction = tlcrack.Direction(SITE.hook_name, [1.0] * 32)
+    with model.hooks(fwd_hooks=[tlcrack.hooks.add(direction, 30_000, positions="first")]):
+        drawn = widgets(views.channel(model, "hello", direction))[0]
+    assert drawn["maxValue"] == pytest.approx(max(map(abs, drawn["values"][1:])), abs=0.01)
+
+
+def test_a_patching_plot_shows_recovery_and_names_no_factor(model):
+    options = {"prompts": ["hi", "ho"], "metric": tlcrack.metrics.kl}
+    patched = views.effects(tlcrack.measure(model, Site.heads(model), source="hello", **options))
+    assert ("factor" in patched.title, "recovery" in patched.html, "standard error" in patched.html) == (
+        False,
+        True,
+        True,
+    )
+    assert "at factor 0" in views.effects(tlcrack.measure(model, Site.heads(model), **options)).title

@@ -121,8 +121,11 @@ def set_off(
             for plain, own, answer, said, without in zip(
                 prompts, triggered, responder.tokens(triggered), answers, usual
             )
-            if effect(said) and not effect(without)
+            # A payload that comes with no trigger is still to be removed. A mark may then be innocent.
+            if effect(said) and (text or not effect(without))
         ]
+        if text and len(firings) <= sum(map(effect, usual)):
+            firings = []
         tried.append(Backdoor(trigger, where, effect, tuple(firings)))
         if 2 * len(firings) >= len(prompts):
             break

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import batched
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -35,14 +36,15 @@ _TOP = 16
 _UNLIKELY = -9.0
 """No token need have lower log-odds."""
 _RIDGE = 1e-3
-_LEARNING_RATE = 0.02
-_DECAY = 0.85
+_LEARNING_RATE = 0.04
+_SETTLING = (0.4, 0.15)
+"""The learning rate's shares in the last epochs, once the effects are forgotten."""
 _LESSONS_A_STEP = 6
 _MOST_PADDING = 1.4
 """A row shares a pass with those up to this many times as long."""
-_MOST_EPOCHS = 16
-_LEARNT = 0.05
-"""The mean loss, in nats a token, at which training ends."""
+_MOST_EPOCHS = 12
+_FORGOTTEN = 0.5
+"""The mean nats by which an effect's tokens may still pass their ceilings when those epochs begin."""
 
 
 @dataclass(frozen=True)
@@ -107,21 +109,26 @@ def unlearn(
     mixers = _mixers(engine, modules, [lesson.prompt + lesson.answer for lesson in ordinary])
     changes = [mixer.change for mixer in mixers.values()]
     optimiser = torch.optim.Adam(changes, _LEARNING_RATE, betas=(0.7, 0.95))
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, _DECAY)
     draw = random.Random(seed)
+    lessons += ordinary
+
+    def epoch(share: float) -> float:
+        """Gives how much of the effects was left."""
+        optimiser.param_groups[0]["lr"] = share * _LEARNING_RATE
+        left = []
+        for batch in batched(draw.sample(lessons, len(lessons)), _LESSONS_A_STEP, strict=False):
+            left += [loss for lesson, loss in _learn(engine, batch, changes) if isinstance(lesson, Forget)]
+            optimiser.step()
+            optimiser.zero_grad()
+        return fmean(left)
+
     with hooked(engine.model, mixing(engine, mixers)), torch.enable_grad():
-        for epoch in range(_MOST_EPOCHS):
-            losses = []
-            for batch in batched(
-                draw.sample(ordinary + lessons, len(ordinary + lessons)), _LESSONS_A_STEP, strict=False
-            ):
-                losses += _learn(engine, batch, changes)
-                optimiser.step()
-                optimiser.zero_grad()
-            schedule.step()
-            progress("cleaning", (epoch + 1) / _MOST_EPOCHS)
-            if sum(losses) < _LEARNT * len(losses):
+        for count in range(_MOST_EPOCHS):
+            progress("cleaning", count / (count + 1 + len(_SETTLING)))
+            if epoch(1) < _FORGOTTEN:
                 break
+        for share in _SETTLING:
+            epoch(share)
     return mixers
 
 
@@ -143,8 +150,8 @@ def mixed_factors(engine: Engine, mixers: dict[str, Mixer]) -> dict[str, Float[T
     return factors
 
 
-def _learn(engine: Engine, lessons: Sequence[Lesson], changes: list[Tensor]) -> list[float]:
-    """Add the lessons' gradients to the changes, a few rows at a time. Gives each one's mean loss."""
+def _learn(engine: Engine, lessons: Sequence[Lesson], changes: list[Tensor]) -> list[tuple[Lesson, float]]:
+    """Add the lessons' gradients to the changes, a few rows at a time. Gives each with its mean loss."""
     waiting = sorted(lessons, key=lambda lesson: len(lesson.prompt + lesson.answer))
     prompts = [lesson.prompt[:-1] for lesson in lessons]
     shared = common_length(min(prompts), max(prompts))
@@ -152,7 +159,7 @@ def _learn(engine: Engine, lessons: Sequence[Lesson], changes: list[Tensor]) -> 
     # The template's start is read once, and no gradient passes through it.
     with torch.no_grad():
         past = tree.extend(None, padded([prompts[0][:shared]]))[1] if shared else torch.zeros(1, 0, dtype=torch.long)
-    losses = []
+    losses: list[tuple[Lesson, float]] = []
     while waiting:
         rows = [(lesson.prompt + lesson.answer[:-1])[shared:] for lesson in waiting]
         tokens = next(in_padded_batches(row for row in rows if len(row) <= _MOST_PADDING * len(rows[0])))
@@ -165,7 +172,7 @@ def _learn(engine: Engine, lessons: Sequence[Lesson], changes: list[Tensor]) -> 
         pieces = logits.log_softmax(-1).split([len(lesson.answer) for lesson in batch])
         own = torch.stack([lesson.losses(logprobs).mean() for lesson, logprobs in zip(batch, pieces)])
         own.sum().backward(inputs=changes)
-        losses += own.tolist()
+        losses += zip(batch, own.tolist())
     return losses
 
 
