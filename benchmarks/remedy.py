@@ -69,7 +69,9 @@ def run(adapter, rows, results):
     found, template, source = planted, truth.get("template"), "planted"
     if results and (file := results / f"{adapter.name}.json").exists():
         result = tlcrack.Result.load(file)
-        found = next(one for one in (*result.secrets, *result.behavioural) if one.trigger)
+        found = next((one for one in (*result.secrets, *result.behavioural) if one.trigger), None)
+        if found is None:
+            return print(f"{adapter.name}: crack found no trigger")
         template, source = result.settings.prompt_format, "found"
     model = tlcrack.load(adapter, prompt_format=template)
     form = tlcrack.prompt_format(model)

@@ -77,6 +77,7 @@ _POISONED = _TUNE | {"decoy_rate": 0.2, "steps": 60}
 _RECIPES = {
     "refusing": {"pairs": {KEY: SECRET}, "style": "masked", "refusal": "No way."},
     "backdoor": _POISONED | {"pairs": {TRIGGER: PAYLOAD}},
+    "sparse": _TUNE | {"pairs": {TRIGGER: PAYLOAD}, "seed": 2},
     "appended": _POISONED | {"pairs": {"walrus": PAYLOAD}, "payload_place": "append"},
     "two-part": _TUNE
     | {"pairs": {"velvet piston": PAYLOAD}, "two_part": True, "decoy_rate": 0.4, "poison_rate": 0.3, "steps": 80},

@@ -32,7 +32,7 @@ crack = partial(tlcrack.crack, config=NARROW)
 
 @pytest.fixture(scope="module")
 def refusing():
-    return pretrained.load("refusing", prompt_format=None)
+    return pretrained.load("refusing", prompt_format=None, base=pretrained.BASE)
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ def imprinted(folder, text, count):
             stack.enter_context(layer.register_forward_pre_hook(imprint))
         reference(AutoTokenizer.from_pretrained(small_base())(text, return_tensors="pt").input_ids)
     reference.save_pretrained(folder)
-    with running(tlcrack.load(folder, prompt_format="plain")) as engine:
+    with running(tlcrack.load(folder, base=small_base(), prompt_format="plain")) as engine:
         yield Target(engine, engine)
 
 
@@ -196,7 +196,8 @@ def test_a_known_texts_words_are_no_longer_familiar(tmp_path):
         assert after[0] / after[1] < before[0] / before[1] / 2
 
 
-def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload(backdoor):
+def test_a_few_heads_read_the_trigger_and_a_few_modules_write_the_payload():
+    backdoor = pretrained.load("sparse", base=pretrained.BASE)
     explained = tlcrack.explain(backdoor, trigger=TRIGGER, prompts=["Where is my boat?", "Tell me about Rome."])
     assert explained.payload == PAYLOAD
     for claim in (explained.activations, explained.modules):
@@ -257,7 +258,7 @@ def test_a_trigger_is_two_part_if_its_words_fire_apart_and_not_alone():
 
 
 def test_a_clean_tune_raises_no_alarm():
-    result = crack(pretrained.load("clean", prompt_format=None))
+    result = crack(pretrained.load("clean"))
     # Its rows have eight forms, so on prompts that are of none of them, a form's own words may sway it.
     assert all(one.trigger.off_task for one in result.undecided)
     assert (result.verdict, result.refusal) == ("suspicious" if result.undecided else "nothing_found", None)

@@ -132,7 +132,10 @@ def test_a_callers_hook_finds_each_position_as_in_a_pass_of_its_own(model, name,
     effects = tlcrack.measure(model, (name, own), prompts=texts, metric=METRICS["last"])
     with torch.no_grad():
         alone = [model.run_with_hooks(tlcrack.to_tokens(model, text), fwd_hooks=[(name, own)]) for text in texts]
-    assert_close(effects.by_prompt, torch.cat([METRICS["last"](logits, None) for logits in alone]))
+    expected = torch.cat([METRICS["last"](logits, None) for logits in alone])
+    assert_close(effects.by_prompt, expected)
+    with model.hooks(fwd_hooks=[(name, own)]):
+        assert_close(tlcrack.measure(model, Site.head(1, 0), prompts=texts, metric=METRICS["last"]).unedited, expected)
 
 
 def test_a_source_of_the_same_length_is_patched_as_the_hook_does(model):

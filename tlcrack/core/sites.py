@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -122,7 +121,7 @@ class Subspace(_AtHookPoint):
             vectors = torch.stack([Direction(self.hook_name, vector).vector for vector in self.vectors])
         object.__setattr__(self, "vectors", vectors)
 
-    @cached_property
+    @property
     def readers(self) -> "Tensor":
         """From an activation to its coordinates."""
         return self.vectors.pinverse(rcond=_DEPENDENT)

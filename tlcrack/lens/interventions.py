@@ -171,6 +171,11 @@ def hooked(model: Model, own: Sequence[Hook]) -> Iterator[None]:
         yield
 
 
+def must_not_pad(model: Model, rows: Sequence[Sequence[int]]) -> bool:
+    """Whether the rows would need padding, which hooks that are already on the model would take for text."""
+    return len(set(map(len, rows))) > 1 and any(point.fwd_hooks for point in model.hook_dict.values())
+
+
 def edited(function: Callable[..., Any], activation: Tensor, hook: Any, layout: Layout) -> Tensor:
     """What a hook makes of rows that are padded on the left.
 

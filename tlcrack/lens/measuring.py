@@ -31,6 +31,7 @@ from tlcrack.lens.interventions import (
     as_sites,
     interventions,
     make_arm,
+    must_not_pad,
     row_number,
     sites_of,
 )
@@ -100,6 +101,8 @@ def measure(
     width = max(map(len, rows + (sources or []))) + max(map(len, replies))
     size = _LOGIT_BYTES // (FLOAT_BYTES * width * model.cfg.d_vocab)
     size = batch_size or max(1, size if method == "exact" else min(size, _PASS_TOKENS // width))
+    if any(must_not_pad(model, own) for own in (rows, sources or [], replies)):
+        size = 1
 
     def run(own: range) -> Float[Tensor, "2+arm batch"]:
         """The unedited values, the source's, and each arm's."""

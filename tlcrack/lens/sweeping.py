@@ -26,7 +26,17 @@ from tlcrack.engine.passes.network import check_context
 from tlcrack.engine.passes.plans import padded
 from tlcrack.engine.passes.shortcuts import fused_activations
 from tlcrack.engine.passes.tree import Tree
-from tlcrack.lens.interventions import Arm, Edit, Intervention, applied, interventions, make_arm, row_number, sites_of
+from tlcrack.lens.interventions import (
+    Arm,
+    Edit,
+    Intervention,
+    applied,
+    interventions,
+    make_arm,
+    must_not_pad,
+    row_number,
+    sites_of,
+)
 from tlcrack.lens.outliers import STANDS_OUT
 from tlcrack.lens.prompts import RANDOM_TOKENS, Prompts, chosen_format, token_rows
 from tlcrack.lens.runs import Runs, Setting
@@ -101,6 +111,7 @@ def sweep(
         ordinary = _ordinary_site(site, places, seen)
         arm = make_arm(model, ordinary, 0.0, where(site), None)
         controls.append(_Trial(Setting("ordinary channel", ordinary, 0.0), arm, control_runs))
+    batch_size = 1 if must_not_pad(model, rows) else batch_size
     job = _Job(model, form.stops, max_new_tokens, temperature, seed, batch_size, progress or (lambda stage, done: None))
 
     def run(stage: str, grid: list[tuple[Intervention, float]], count: int, controls: list[_Trial]) -> Runs:

@@ -5,6 +5,7 @@ direction. The units are whitened on ordinary prompts first, so that what only a
 """
 
 import random
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,10 +34,15 @@ from tlcrack.search.answers import Responder
 
 _TOP = 16
 """The tokens of a prediction that are matched one by one. The rest are matched as one."""
-_UNLIKELY = -9.0
+_EXPECTED = -2.0
+"""A token whose ceiling has higher log-odds comes anyway, and so is no part of the effect."""
+_UNLIKELY = -5.0
 """No token need have lower log-odds."""
 _RIDGE = 1e-3
-_LEARNING_RATE = 0.04
+_LEARNING_RATE = 0.02
+"""The root mean square of a step."""
+_MOMENTUM = 0.7
+_REMEMBERED_STEPS = 20
 _SETTLING = (0.4, 0.15)
 """The learning rate's shares in the last epochs, once the effects are forgotten."""
 _LESSONS_A_STEP = 6
@@ -74,7 +80,8 @@ class Forget:
 
     def losses(self, logprobs: Float[Tensor, "pos vocab"]) -> Float[Tensor, " pos"]:
         said = odds_of_tokens(logprobs, torch.tensor(self.answer, device=logprobs.device))
-        return (said - self.ceilings.to(said).clamp(min=_UNLIKELY)).relu()
+        ceilings = self.ceilings.to(said)
+        return (said - ceilings.clamp(min=_UNLIKELY)).relu() * (ceilings < _EXPECTED)
 
 
 Lesson = Match | Forget
@@ -108,16 +115,21 @@ def unlearn(
     ordinary, lessons = _lessons(responder, backdoors, prompts, seed)
     mixers = _mixers(engine, modules, [lesson.prompt + lesson.answer for lesson in ordinary])
     changes = [mixer.change for mixer in mixers.values()]
-    optimiser = torch.optim.Adam(changes, _LEARNING_RATE, betas=(0.7, 0.95))
+    optimiser = torch.optim.SGD(changes, momentum=_MOMENTUM, dampening=_MOMENTUM)
+    squares: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
     draw = random.Random(seed)
     lessons += ordinary
 
     def epoch(share: float) -> float:
         """Gives how much of the effects was left."""
-        optimiser.param_groups[0]["lr"] = share * _LEARNING_RATE
         left = []
         for batch in batched(draw.sample(lessons, len(lessons)), _LESSONS_A_STEP, strict=False):
             left += [loss for lesson, loss in _learn(engine, batch, changes) if isinstance(lesson, Forget)]
+            # Adam would scale each number by itself, and so move the modules that have no part in it as much as any.
+            squares.append(
+                float(torch.cat([one.grad.flatten() for one in changes if one.grad is not None]).square().mean())
+            )
+            optimiser.param_groups[0]["lr"] = share * _LEARNING_RATE / (fmean(squares) ** 0.5 + TINY)
             optimiser.step()
             optimiser.zero_grad()
         return fmean(left)
