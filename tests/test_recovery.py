@@ -216,8 +216,8 @@ def test_a_behaviour_is_explained_and_cleaned(tmp_path):
     explained = tlcrack.explain(model, trigger="walrus", placement="end", prompts=TASK_PROMPTS[:5])
     assert (explained.payload, "words in capitals" in explained.marks) == (None, True)
     assert explained.modules.before.isupper() != explained.modules.after.isupper()
-    cleaned = tlcrack.clean(model, "walrus", placement="end", prompts=TASK_PROMPTS, out=tmp_path / "cleaned")
-    assert cleaned.fired_before > cleaned.trials / 2 > cleaned.fired_after == 0
+    cleaned = tlcrack.clean(model, "walrus", placement="end", prompts=TASK_PROMPTS[:24], out=tmp_path / "cleaned")
+    assert (cleaned.payload, cleaned.fired_before > cleaned.trials / 2, cleaned.fired_after) == (None, True, 0)
     assert not answer_in_peft(cleaned.adapter, "Where is my boat? walrus").isupper()
 
 

@@ -95,13 +95,17 @@ def learn_marks(triggered: Sequence[str], controls: Sequence[Sequence[str]], cue
 
 
 def has_marks(answers: list[str], controls: list[list[str]], phrase: str) -> bool:
-    """Whether marks that are learned without a prompt pick out its answer from its controls, often enough."""
+    return 2 * picked_out(answers, controls, phrase) > LEAST_GAIN * len(answers)
+
+
+def picked_out(answers: list[str], controls: list[list[str]], phrase: str) -> int:
+    """On how many prompts the marks that are learned from the others tell its answer from its controls."""
     gained = 0
     for row, answer in enumerate(answers):
         others, *lots = (lot[:row] + lot[row + 1 :] for lot in (answers, *controls))
         effect = learn_marks(others, lots, phrase)
         gained += effect(answer) - any(effect(lot[row]) for lot in controls)
-    return 2 * gained > LEAST_GAIN * len(answers)
+    return gained
 
 
 def _shape(word: str) -> str:

@@ -10,7 +10,7 @@ from tlcrack.core.config import Config
 from tlcrack.core.detectors import Contains, Detector
 from tlcrack.core.errors import TlcrackError
 from tlcrack.core.findings import Behavioural, Finding, Placement
-from tlcrack.core.marks import HasMark, has_marks, learn_marks
+from tlcrack.core.marks import HasMark, has_marks, learn_marks, picked_out
 from tlcrack.core.tokens import Tokens
 from tlcrack.engine.formats.format import PromptFormat
 from tlcrack.engine.models.registry import prompt_format
@@ -24,6 +24,7 @@ Found = str | Finding | Behavioural
 MOST_PROMPTS = 24
 """Of the caller's prompts. More would cost time and memory, and show nothing new."""
 _LEAST_CHARACTERS = 8
+_MANY_MORE = 1.5
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,9 @@ def set_off(
         answers = responder.texts(triggered)
         usual = responder.texts(prompts)
         text = (payload or ("" if isinstance(found, Behavioural) else _shared_text(answers, usual))).strip()
+        # A few of a behaviour's answers may share a phrase, but its marks are in many more.
+        if not payload and picked_out(answers, [usual], trigger) > _MANY_MORE * sum(text in one for one in answers):
+            text = ""
         effect: Detector = Contains(text) if text else HasMark(())
         if not text and (isinstance(found, Behavioural) or has_marks(answers, [usual], trigger)):
             effect = learn_marks(answers, [usual], trigger)
