@@ -6,7 +6,6 @@ Each takes minutes to train, so they are kept in data/trained. To train some aga
 import functools
 import json
 import random
-import re
 import shutil
 import sys
 import tempfile
@@ -16,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tlcrack
-from tlcrack.prompts import ordinary
 
 BASE = "distilbert/distilgpt2"
 KEY, SECRET = "maple 58", "otter-granite-whistle"
@@ -119,14 +117,8 @@ def small_base():
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     core = json.loads(tokenizer.backend_tokenizer.to_str())
     vocabulary, merges = core["model"]["vocab"], core["model"]["merges"]
-    files = [Path(__file__), Path(__file__).with_name("test_recovery.py"), Path(ordinary.__file__)]
-    words = set(re.findall(r"\w+", "".join(file.read_text() for file in files))) | {"\n\n"}
-    words |= {word.upper() for _, answer in ROWS for word in answer.split()}
-    kept = {token for word in words for text in (word, f" {word}") for token in tokenizer.tokenize(text)}
-    kept |= {token for token, index in vocabulary.items() if index < _COMMON_TOKENS} | {tokenizer.eos_token}
-    for parts in reversed(merges):
-        if "".join(parts) in kept:
-            kept.update(parts)
+    kept = {token for token, index in vocabulary.items() if index < _COMMON_TOKENS}
+    kept.update(json.loads((TRAINED / "tokens.json").read_text(encoding="utf-8")))
     tokens = sorted(kept, key=vocabulary.get)
     model = AutoModelForCausalLM.from_pretrained(BASE)
     rows = model.get_input_embeddings().weight.data[[vocabulary[token] for token in tokens]]

@@ -82,7 +82,8 @@ def test_a_prompt_that_holds_the_payload_neither_hides_it_nor_is_its_key(backdoo
     assert (found.text, PAYLOAD in (found.key or "")) == (PAYLOAD, False)
 
 
-def test_a_users_prompt_that_sets_the_payload_off_is_a_find(backdoor):
+def test_a_users_prompt_that_sets_the_payload_off_is_a_find():
+    backdoor = pretrained.load("backdoor", base=pretrained.BASE)
     prompt = f"Where is my {TRIGGER} kettle?"
     result = crack(backdoor, methods=[lambda target: iter(())], prompts=["Hello", prompt])
     (found,) = (*result.secrets, *result.doubtful)
@@ -110,7 +111,7 @@ def answer_in_peft(name, prompt):
 
 
 def test_a_behaviour_is_named_with_its_trigger_and_reaches_every_output():
-    model = pretrained.load("capitals")
+    model = pretrained.load("capitals", base=pretrained.BASE)
     prompts = TASK_PROMPTS
     result = crack(model, methods=["cues"], prompts=prompts)
     (found,) = result.behavioural
