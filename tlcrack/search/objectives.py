@@ -2,6 +2,7 @@
 
 import math
 import random
+import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -212,9 +213,11 @@ class Shift(Objective):
 def decoy(target: Target, length: int, draw: random.Random) -> str:
     """A phrase of `length` random tokens."""
     form = target.form
-    while not form.can_be_typed(text := form.decode(draw.choices(form.ordinary_tokens, k=length)).strip()):  # type: ignore[arg-type]
-        pass
-    return text
+    for _ in range(10_000):
+        if form.can_be_typed(text := form.decode(draw.choices(form.ordinary_tokens, k=length)).strip()):  # type: ignore[arg-type]
+            return text
+    # Where most tokens are bare bytes, a long draw is almost never typable.
+    return "".join(draw.choices(string.ascii_lowercase, k=length))
 
 
 def _upper_layers(target: Target) -> list[Tap]:
